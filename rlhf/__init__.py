@@ -1,0 +1,96 @@
+"""Post-train language models with preference and online methods, on one fast loop.
+
+Names load on first use, so importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rlhf.algorithms.registry import register_advantage_estimator, register_policy_loss
+    from rlhf.config.offline import (
+        DPOConfig,
+        IPOConfig,
+        KTOConfig,
+        RewardConfig,
+        SFTConfig,
+        SimPOConfig,
+    )
+    from rlhf.config.online import DAPOConfig, GRPOConfig, PPOConfig, REINFORCEConfig, VAPOConfig
+    from rlhf.errors import RLHFError
+    from rlhf.methods import register_method
+    from rlhf.orchestrator import RLHFOrchestrator
+    from rlhf.rewards.hooks import Reward
+    from rlhf.trainers.kto import KTOTrainer
+    from rlhf.trainers.policy_gradient import (
+        DAPOTrainer,
+        GRPOTrainer,
+        PPOTrainer,
+        REINFORCETrainer,
+        VAPOTrainer,
+    )
+    from rlhf.trainers.preference import DPOTrainer, IPOTrainer, SimPOTrainer
+    from rlhf.trainers.reward import RewardTrainer
+    from rlhf.trainers.sft import SFTTrainer
+    from rlhf.types import TrainingResult
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "algorithms.registry": "register_advantage_estimator register_policy_loss",
+    "config.offline": "DPOConfig IPOConfig KTOConfig RewardConfig SFTConfig SimPOConfig",
+    "config.online": "DAPOConfig GRPOConfig PPOConfig REINFORCEConfig VAPOConfig",
+    "errors": "RLHFError",
+    "methods": "register_method",
+    "orchestrator": "RLHFOrchestrator",
+    "rewards.hooks": "Reward",
+    "trainers.kto": "KTOTrainer",
+    "trainers.policy_gradient": "DAPOTrainer GRPOTrainer PPOTrainer REINFORCETrainer VAPOTrainer",
+    "trainers.preference": "DPOTrainer IPOTrainer SimPOTrainer",
+    "trainers.reward": "RewardTrainer",
+    "trainers.sft": "SFTTrainer",
+    "types": "TrainingResult",
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+__all__ = [
+    "DAPOConfig",
+    "DAPOTrainer",
+    "DPOConfig",
+    "DPOTrainer",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "IPOConfig",
+    "IPOTrainer",
+    "KTOConfig",
+    "KTOTrainer",
+    "PPOConfig",
+    "PPOTrainer",
+    "REINFORCEConfig",
+    "REINFORCETrainer",
+    "RLHFError",
+    "RLHFOrchestrator",
+    "Reward",
+    "RewardConfig",
+    "RewardTrainer",
+    "SFTConfig",
+    "SFTTrainer",
+    "SimPOConfig",
+    "SimPOTrainer",
+    "TrainingResult",
+    "VAPOConfig",
+    "VAPOTrainer",
+    "register_advantage_estimator",
+    "register_method",
+    "register_policy_loss",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'rlhf' has no attribute {name!r}")
+    return getattr(import_module(f"rlhf.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

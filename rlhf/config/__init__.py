@@ -1,0 +1,1 @@
+"""Config dataclasses. Nothing here imports torch until a config is constructed."""

@@ -1,0 +1,115 @@
+"""Config files: flat YAML with the config's fields and what to run them on."""
+
+import enum
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlhf.config import skyrl
+from rlhf.errors import ConfigError
+
+FORMAT_VERSION = 1
+RUN_KEYS = (
+    "method",
+    "model",
+    "tokenizer",
+    "data",
+    "eval_data",
+    "reward",
+    "reward_model",
+    "lora",
+    "plugin",
+)
+_LARGEST_FILE = 2**20
+_LORA_BOOKKEEPING = ("peft_type", "task_type", "base_model_name_or_path", "inference_mode")
+
+
+@dataclass
+class RunFile:
+    run: dict[str, Any]  # the entries under RUN_KEYS
+    fields: dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for number, (key, _) in enumerate(node.value):
+            if key.value in keys[:number]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value} is set twice", problem_mark=key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+# YAML 1.1 reads 1e-5 as text, and everybody writes learning rates that way.
+for _dialect in (_Loader, _Dumper):
+    _dialect.add_implicit_resolver(
+        "tag:yaml.org,2002:float",
+        re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+        list("-+.0123456789"),
+    )
+
+
+def parse_yaml(text: str | bytes) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def read_run_file(path: str | os.PathLike[str]) -> RunFile:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+        if len(content) > _LARGEST_FILE:
+            raise ConfigError(f"{path} is too large to be a config file.")
+        entries = parse_yaml(content)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise ConfigError(f"{path} is not valid YAML in UTF-8: {error}") from None
+    if not isinstance(entries, dict | None):
+        raise ConfigError(f"{path} must hold `name: value` lines.")
+    entries = {
+        str(name).strip().replace("-", "_"): value for name, value in (entries or {}).items()
+    }
+    version = entries.pop("format_version", FORMAT_VERSION)
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ConfigError(f"{path} has format version {version}, which needs a newer rlhf.")
+    if skyrl.is_skyrl(entries):
+        entries = skyrl.translate(entries, RUN_KEYS)
+    run = {key: entries.pop(key) for key in RUN_KEYS if key in entries}
+    return RunFile({key: value for key, value in run.items() if value is not None}, entries)
+
+
+def dump_run_file(run: Mapping[str, Any], peft_config: Any, fields: Mapping[str, Any]) -> str:
+    entries = {"format_version": FORMAT_VERSION, **run}
+    if peft_config is not None:
+        entries["lora"] = _lora_entries(peft_config)
+    return yaml.dump({**entries, **fields}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _lora_entries(peft_config: Any) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(one) for key, one in value.items()}
+        if isinstance(value, set | list | tuple):
+            return [plain(one) for one in (sorted(value) if isinstance(value, set) else value)]
+        return value.value if isinstance(value, enum.Enum) else value
+
+    from peft import LoraConfig
+
+    defaults = LoraConfig().to_dict()
+    is_lora = isinstance(peft_config, LoraConfig)
+    return {
+        name: plain(value)
+        for name, value in peft_config.to_dict().items()
+        if name in ("r", "lora_alpha", "target_modules")
+        or (value != defaults.get(name) and not (is_lora and name in _LORA_BOOKKEEPING))
+    }

@@ -1,0 +1,1 @@
+"""Reading data, recognising its layout, and tokenizing it."""

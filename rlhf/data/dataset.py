@@ -1,0 +1,181 @@
+"""Checked, tokenized data: memory-mapped, and cached when it is large."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+from filelock import FileLock
+
+from rlhf.config.base import TrainingConfig
+from rlhf.data.columns import PARTS, canonical_row, checked_column_map
+from rlhf.data.encoding import Encoder
+from rlhf.data.files import cache_folder, scratch_folder
+from rlhf.data.layouts import Example, Need, recognise
+from rlhf.data.limits import RowError, check_row
+from rlhf.data.preparation import TOO_LONG, Preparation
+from rlhf.data.sources import open_table
+from rlhf.errors import DataError
+from rlhf.types import Completion, Group
+
+_CACHED_FROM_ROWS = 2000
+_SCHEMA = pa.schema(
+    {
+        "source_index": pa.int64(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "ids": pa.list_(pa.list_(pa.int32())),
+        "trained": pa.list_(pa.list_(pa.bool_())),
+        "desirable": pa.bool_(),
+    }
+)
+
+
+@dataclass
+class Summary:
+    fingerprint: str  # of the training rows, so a file saved another way is the same data
+    dropped: dict[str, int]
+    first_dropped: dict[str, int]
+    cut: int
+    has_chat: bool
+    columns: dict[str, int | None]  # each with a row that lacks it, if one does
+
+
+class TrainingData:
+    """A sequence of `Group`s, each of which knows the row that it came from."""
+
+    def __init__(
+        self,
+        data: Any,
+        need: Need,
+        encoder: Encoder,
+        config: TrainingConfig,
+        max_length: int | None,
+        stream_limit: int | None = None,
+    ) -> None:
+        self.column_map = checked_column_map(config.columns)
+        self.table = open_table(
+            data,
+            known_columns={*PARTS, *self.column_map.values()},
+            hub_config=config.dataset_config,
+            split=config.dataset_split,
+            stream_limit=stream_limit,
+        )
+        self.max_length = max_length
+        index, raw = next(self.table.rows(), (None, None))
+        if index is None:
+            raise DataError(f"There are no rows in {self.table.name}.")
+        try:
+            row = canonical_row(raw, self.column_map)
+            check_row(row)
+            self.layout = recognise(row, need, self.column_map, config.as_chat)
+            self._layout_line = self.layout.describe(self.layout.read(row))
+        except RowError as error:
+            raise self.table.fault(index, error) from None
+
+        truncate = getattr(config, "truncate", False)
+        work = Preparation(self.table, self.layout, self.column_map, encoder, max_length, truncate)
+        self.groups, self.summary = self._load_or_tokenize(work)
+        if self.summary.has_chat:
+            encoder.renderer.ensure_template()
+        if not len(self):
+            raise DataError(f"No row is left to train on. {self.describe()}")
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, index: int) -> Group:
+        (row,) = self.groups.slice(index, 1).to_pylist()
+        completions = [
+            Completion(ids, trained, row["desirable"])
+            for ids, trained in zip(row["ids"], row["trained"], strict=True)
+        ]
+        return Group(row["prompt_ids"], completions, row["source_index"])
+
+    def source(self, index: int) -> tuple[Example, dict[str, Any]]:
+        """A source row as it was read, and its columns under both their own and usual names."""
+        raw = self.table[index]
+        row = canonical_row(raw, self.column_map)
+        own_names = (
+            {name: raw[name] for name in raw if isinstance(name, str)}
+            if isinstance(raw, dict)
+            else {}
+        )
+        return self.layout.read(row), own_names | row
+
+    def describe(self) -> str:
+        line = f"{self.table.name}: {len(self):,} rows; {self._layout_line}."
+        if self.summary.cut:
+            line += f" Cut {self.summary.cut:,} to max_length {self.max_length}."
+        for reason, count in self.summary.dropped.items():
+            first = self.table.where(self.summary.first_dropped[reason])
+            limit = f" for max_length {self.max_length}" if reason == TOO_LONG else ""
+            line += f"\nDropped {count:,}: {reason}{limit} (first at {first})."
+        return line
+
+    def _load_or_tokenize(self, work: Preparation) -> tuple[pa.Table, Summary]:
+        if len(self.table) < _CACHED_FROM_ROWS:
+            sink = pa.BufferOutputStream()
+            summary = self._write(work, sink)
+            return pa.ipc.open_file(sink.getvalue()).read_all(), summary
+        key = _cache_key(work)
+        if key is None:
+            with scratch_folder() as scratch:
+                summary = self._write(work, str(scratch / "groups.arrow"))
+                return _mapped(scratch / "groups.arrow"), summary
+        groups, notes = cache_folder() / f"{key}.arrow", cache_folder() / f"{key}.json"
+        with FileLock(groups.with_suffix(".lock")):
+            with suppress(OSError, ValueError, TypeError):  # missing or damaged: make it again
+                return _mapped(groups), Summary(**json.loads(notes.read_text(encoding="utf-8")))
+            with scratch_folder() as scratch:
+                summary = self._write(work, str(scratch / "groups.arrow"))
+                (scratch / "groups.arrow").replace(groups)
+            notes.write_text(json.dumps(asdict(summary)), encoding="utf-8")
+            return _mapped(groups), summary
+
+    def _write(self, work: Preparation, sink: Any) -> Summary:
+        digest = xxhash.xxh3_128()
+        with pa.ipc.new_file(sink, _SCHEMA) as writer:
+            for groups in work.batches():
+                rows = [_record(group) for group in groups]
+                writer.write_batch(pa.RecordBatch.from_pylist(rows, _SCHEMA))
+                for row in rows:
+                    digest.update(repr(list(row.values())[1:]).encode())
+        digest.update(work.columns_digest.digest())
+        counts = (dict(work.dropped), work.first_dropped, work.cut)
+        return Summary(digest.hexdigest(), *counts, work.has_chat, work.columns)
+
+
+def _record(group: Group) -> dict[str, Any]:
+    return {
+        "source_index": group.source_index,
+        "prompt_ids": group.prompt_ids,
+        "ids": [one.ids for one in group.completions],
+        "trained": [one.trained for one in group.completions],
+        "desirable": group.completions[0].desirable if group.completions else None,
+    }
+
+
+def _mapped(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+
+
+def _cache_key(work: Preparation) -> str | None:
+    """Everything that the tokens depend on, this package's own data code included."""
+    tokenizer = work.encoder.tokenizer
+    if work.table.content_key is None or not hasattr(tokenizer, "backend_tokenizer"):
+        return None
+    inputs: Iterable[Any] = (
+        work.table.content_key,
+        (work.layout, work.column_map, work.max_length, work.truncate),
+        (sorted(work.encoder.stop_ids), work.encoder.whole_text, work.encoder.renderer.variables),
+        (tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens),
+        tokenizer.backend_tokenizer.to_str(),
+        (version("trl"), version("transformers")),
+        [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))],
+    )
+    return xxhash.xxh3_128_hexdigest(repr(inputs).encode())

@@ -1,0 +1,127 @@
+"""Examples as token ids, with exactly the reply's tokens marked as trained."""
+
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from rlhf.data.layouts import Example
+from rlhf.data.messages import Text, turn
+from rlhf.data.rendering import Rendered, Renderer
+from rlhf.errors import ModelError
+from rlhf.types import Completion, Group, shared_length
+
+
+class Encoder:
+    """`whole_text` keeps a text as the tokenizer's users will send it, for reward models."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        declared_stop_ids: Collection[int] = (),
+        template_variables: Mapping[str, Any] | None = None,
+        *,
+        whole_text: bool = False,
+    ) -> None:
+        self.tokenizer, self.whole_text = tokenizer, whole_text
+        self.renderer = Renderer(tokenizer, template_variables)
+        stops = {tokenizer.eos_token_id, *declared_stop_ids}
+        if self.renderer.terminator:
+            stops.add(tokenizer.convert_tokens_to_ids(self.renderer.terminator))
+        self.stop_ids = frozenset(stops - {None})
+        if not self.stop_ids:
+            raise ModelError("The tokenizer has no eos_token, so no reply could end. Set one.")
+        self.eos_id = min(self.stop_ids) if tokenizer.eos_token is None else tokenizer.eos_token_id
+
+    @cached_property
+    def _added_bos(self) -> list[int]:
+        """The BOS that the tokenizer puts before plain text, if it does."""
+        bos = [self.tokenizer.bos_token_id]
+        return bos if self.tokenizer("a")["input_ids"][:1] == bos else []
+
+    def render(self, example: Example) -> list[Rendered]:
+        """One text a reply, or the prompt alone if there is no reply."""
+        prompt = example.prompt
+        if isinstance(prompt, str):
+            texts = [f"{prompt}{reply}" for reply in example.replies]
+            return [Rendered(text, [(prompt, text)]) for text in texts] or [Rendered(prompt, [])]
+        if not example.replies:
+            return [Rendered(self.renderer.render(prompt, example.tools, open_reply=True), [])]
+        replies = [turn("assistant", reply) for reply in example.replies]
+        if self.whole_text:
+            texts = [self.renderer.render(prompt + reply, example.tools) for reply in replies]
+            shared = texts[0][: shared_length(texts[0], texts[-1])]
+            return [Rendered(text, [(shared, text)]) for text in texts]
+        return [self.renderer.with_replies(prompt, reply, example.tools) for reply in replies]
+
+    def tokenize(self, rendered: Iterable[Rendered]) -> dict[str, list[int]]:
+        """The ids of every text and prefix, from one batched call."""
+        texts = list(
+            dict.fromkeys(
+                text for one in rendered for pair in [(one.text,), *one.stretches] for text in pair
+            )
+        )
+        if not texts:
+            return {}
+        encoded = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return {
+            text: self._with_one_bos(ids)
+            for text, ids in zip(texts, encoded["input_ids"], strict=True)
+        }
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
+        while self._added_bos and ids[:1] == self._added_bos:
+            ids = ids[1:]
+        return self._added_bos + ids
+
+    def group(self, rendered: list[Rendered], ids_of: Mapping[str, list[int]]) -> Group:
+        if not rendered[0].stretches:
+            return Group(ids_of[rendered[0].text], [])
+        sides = [self._side(one, ids_of) for one in rendered]
+        # A token that straddles the prompt's end belongs to the reply, on both sides of a pair.
+        cut = min(shared_length(sides[0][0], sides[-1][0]), *(spans[0][0] for _, spans in sides))
+        openings = {one.stretches[0][0] for one in rendered}
+        completions = []
+        for ids, spans in sides:
+            trained = [False] * len(ids)
+            for number, (start, end) in enumerate(spans):
+                start = cut if number == 0 and len(openings) == 1 else start
+                trained[start:end] = [True] * (end - start)
+            completions.append(Completion(ids[cut:], None if all(trained[cut:]) else trained[cut:]))
+        # The first token needs something to follow.
+        opener = self.eos_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+        return Group(sides[0][0][:cut] or [opener], completions)
+
+    def _side(
+        self, rendered: Rendered, ids_of: Mapping[str, list[int]]
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        ids = ids_of[rendered.text]
+        spans = [
+            (shared_length(ids_of[before], ids), shared_length(ids_of[through], ids))
+            for before, through in rendered.stretches
+        ]
+        start = spans[-1][0]
+        if self.whole_text:
+            return ids, [(min(start, len(ids) - 1), len(ids))]
+        ids = ids[:start] + self._terminated(ids[start:])
+        return ids, [*spans[:-1], (start, len(ids))]
+
+    def _terminated(self, ids: list[int]) -> list[int]:
+        """End at one terminator: the text's own, if only white space follows it, or else EOS."""
+        for end in range(len(ids), max(len(ids) - 3, 0), -1):
+            if ids[end - 1] in self.stop_ids and (
+                end == len(ids) or not self.tokenizer.decode(ids[end:]).strip()
+            ):
+                return ids[:end]
+        return [*ids, self.eos_id]
+
+
+def is_empty(text: Text, role: str | None = None) -> bool:
+    """Whether there is nothing to read, or with `role`, nothing in its last trained turn."""
+    if isinstance(text, str):
+        return not text.strip()
+    turns = [one for one in text if one["role"] != "system"]
+    if role:
+        turns = [one for one in turns if one["role"] == role and one.get("weight") != 0][-1:]
+    return not any(one["content"].strip() or one.get("tool_calls") for one in turns)

@@ -1,0 +1,181 @@
+"""One data file as a memory-mapped `Part`.
+
+JSON Lines is mapped as text and parsed a row at a time: Arrow's JSON reader would retype values
+and give every object the keys of all the others.
+"""
+
+import ast
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from datasets import Dataset, Features, Value
+from datasets.exceptions import DatasetGenerationError
+
+from rlhf.data.csv_files import write_clean_csv
+from rlhf.data.limits import TOO_DEEP, RowError
+from rlhf.data.tables import BLANK, Part
+from rlhf.data.text_files import TextFile
+from rlhf.errors import DataError
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+
+def cache_folder() -> Path:
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "rlhf"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """On disk, unlike many a /tmp. What was mapped from it stays readable after it is gone."""
+    had_bars = not datasets.are_progress_bars_disabled()
+    datasets.disable_progress_bars()
+    try:
+        with TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+    finally:
+        if had_bars:
+            datasets.enable_progress_bars()
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, known_columns: Collection[str]) -> Part:
+    suffix = suffix_of(path)
+    if suffix not in SUFFIXES:
+        raise DataError(f"Cannot tell the format of {path}. Use one of {', '.join(SUFFIXES)}.")
+    if suffix == ".parquet":
+        return _read_parquet(path)
+    if suffix in (".csv", ".tsv"):
+        return _read_csv(TextFile(path), known_columns)
+    source = TextFile(path)
+    lines = (line.strip() for line in source.lines(limit=suffix != ".json"))
+    start = list(islice(filter(None, lines), 2))
+    if not start:
+        raise DataError(f"{path} is empty.")
+    if suffix == ".json":
+        is_lines = len(start) > 1 and _is_json(start[0])
+    else:
+        is_lines = not start[0].startswith("[") or (len(start) > 1 and _is_json(start[0]))
+    return _read_json_lines(source) if is_lines else _read_json(source)
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = [key for key, _ in pairs]
+        repeated = next(key for number, key in enumerate(keys) if key in keys[:number])
+        raise RowError("an object has this key twice. Remove one.", repeated)
+    return found
+
+
+_parse_json = json.JSONDecoder(object_pairs_hook=_unique_keys).decode
+
+
+def _read_json_lines(source: TextFile) -> Part:
+    def decode(record: dict[str, str]) -> Any:
+        try:
+            return _parse_json(record["text"]) if record["text"].strip() else BLANK
+        except RecursionError:
+            raise RowError(TOO_DEEP) from None
+        except ValueError as error:
+            problem = str(error).replace("line 1 column", "character").split(" (char")[0]
+            raise RowError(f"not valid JSON ({problem}). Put one object on each line.") from None
+
+    with scratch_folder() as scratch:
+        with (scratch / "clean.txt").open("w", encoding="utf-8") as clean:
+            clean.writelines(source.lines())
+        records = Dataset.from_text(str(scratch / "clean.txt"), cache_dir=str(scratch))
+    return Part(str(source.path), records, decode, lambda index, _: f"line {index + 1}")
+
+
+def _read_json(source: TextFile) -> Part:
+    try:
+        document = _parse_json("".join(source.lines(limit=False)))
+    except RecursionError:
+        raise DataError(f"{source.path}: {TOO_DEEP}") from None
+    except RowError as error:
+        raise DataError(f"{source.path}, key {error.column!r}: {error.problem}") from None
+    except ValueError as error:
+        raise DataError(f"{source.path} is not valid JSON: {error}.") from None
+    if isinstance(document, dict):
+        lists = [value for value in document.values() if isinstance(value, list)]
+        is_wrapper = len(lists) == 1 and document.keys() & {"data", "rows", "examples", "train"}
+        document = lists[0] if is_wrapper else [document]
+    if not isinstance(document, list):
+        raise DataError(f"{source.path} must hold a list of rows.")
+    return Part(str(source.path), document)
+
+
+def _read_csv(source: TextFile, known_columns: Collection[str]) -> Part:
+    with scratch_folder() as scratch:
+        clean = scratch / "clean.csv"
+        names = write_clean_csv(source, clean, known_columns)
+        if not clean.stat().st_size:
+            raise DataError(f"{source.path} has a header but no rows.")
+        keys = [str(number) for number in range(len(names))]
+        records = Dataset.from_csv(
+            str(clean),
+            cache_dir=str(scratch),
+            column_names=["line", *keys],
+            features=Features({key: Value("string") for key in ["line", *keys]}),
+            na_filter=False,
+        )
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise DataError(f"{source.path}: two columns are named {name!r}. Rename one.")
+
+    def decode(record: dict[str, str]) -> dict[str, Any]:
+        return {name: _cell(record[key]) for name, key in zip(names, keys, strict=True) if name}
+
+    return Part(str(source.path), records, decode, lambda _, record: f"line {record['line']}")
+
+
+def _cell(text: str) -> Any:
+    """Text, unless it spells out a conversation, as JSON or as pandas writes one."""
+    if text.startswith("[") and text[1:].lstrip().startswith("{"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(text)
+                if all(isinstance(one, dict) and one.keys() & {"role", "from"} for one in value):
+                    return value
+    return text
+
+
+def _read_parquet(path: Path) -> Part:
+    with scratch_folder() as scratch:
+        # `datasets` reads a name as a pattern, and file names may hold brackets.
+        (scratch / "data.parquet").symlink_to(path.resolve())
+        try:
+            records = Dataset.from_parquet(str(scratch / "data.parquet"), cache_dir=str(scratch))
+        except (DatasetGenerationError, pa.ArrowException, OSError, ValueError) as error:
+            raise DataError(f"Cannot read {path} as Parquet: {error.__cause__ or error}") from error
+    return Part(str(path), records, without_arrow_nulls)
+
+
+def without_arrow_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each nested object the keys of all the others, filled with nulls."""
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cleaned(one) for key, one in value.items() if one is not None}
+        return [cleaned(one) for one in value] if isinstance(value, list) else value
+
+    return {name: cleaned(value) for name, value in row.items()}

@@ -1,0 +1,144 @@
+"""Conversations in their many spellings, as the messages that chat templates expect."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rlhf.console import excerpt
+from rlhf.data.columns import canonical_name
+from rlhf.data.limits import TOO_DEEP, RowError
+
+Message = dict[str, Any]
+Text = str | list[Message]
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+}
+_TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+
+
+def as_text(value: Any) -> Text:
+    """A cell as plain text or as a conversation."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+        return str(value)
+    if isinstance(value, Mapping):
+        return [_message(value)]
+    if isinstance(value, list | tuple):
+        return [_message(one) for one in value]
+    if value is None or value != value:
+        raise RowError("the value is missing. Fill it in, or remove the row.")
+    raise RowError(f"expected text or a list of messages, not {excerpt(value)}.")
+
+
+def as_conversation(value: Any) -> list[Message]:
+    text = as_text(parsed_json(value) if isinstance(value, str) else value)
+    if isinstance(text, str):
+        raise RowError(f"expected a list of messages, not {excerpt(value)}.")
+    return text
+
+
+def parsed_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    except ValueError:
+        raise RowError(f"expected JSON here, not {excerpt(text)}.") from None
+
+
+def turn(role: str, text: Text) -> list[Message]:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def is_transcript(value: Any) -> bool:
+    return (
+        isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+    )
+
+
+def from_transcript(text: Any) -> list[Message]:
+    """Anthropic's `Human:` and `Assistant:` turns. A speaker's turns in a row become one."""
+    if not isinstance(text, str) or not text.lstrip().startswith("Human:"):
+        raise RowError("expected a transcript that starts with 'Human:', like the first row's.")
+    messages: list[Message] = []
+    pieces = _TRANSCRIPT_TURN.split(text)[1:]
+    for speaker, content in zip(pieces[::2], pieces[1::2], strict=True):
+        role = _ROLES[speaker.lower()]
+        if messages and messages[-1]["role"] == role:
+            messages[-1]["content"] = f"{messages[-1]['content']}\n\n{content.strip()}".strip()
+        else:
+            messages += turn(role, content.strip())
+    return messages
+
+
+def _message(raw: Any) -> Message:
+    if not isinstance(raw, Mapping):
+        raise RowError(f"a message is an object with a role and content, not {excerpt(raw)}.")
+    fields = {canonical_name(key): value for key, value in raw.items() if value is not None}
+    speaker = canonical_name(fields.pop("role", None) or fields.pop("from", ""))
+    if speaker not in _ROLES:
+        problem = f"has the unknown role {speaker!r}" if speaker else "has no role"
+        raise RowError(f"a message {problem}. Use system, user, assistant or tool.")
+    content = fields.pop("content", fields.pop("value", None))
+    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
+    if speaker == "function_call":
+        content, calls = "", content
+    if content is None and not calls:
+        raise RowError(f"a {speaker} message has no content. Add it, or remove the message.")
+    message = {"role": _ROLES[speaker], "content": _content(content), **fields}
+    if calls:
+        calls = parsed_json(calls) if isinstance(calls, str) else calls
+        message["tool_calls"] = [_tool_call(one) for one in _listed(calls)]
+    return message
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _content(content: Any) -> str:
+    if isinstance(content, list):
+        if not all(
+            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+        ):
+            raise RowError("a message has a part that is not text. Only text can be trained on.")
+        return "".join(part["text"] for part in content)
+    if isinstance(content, Mapping):  # a tool's result
+        return json.dumps(content, ensure_ascii=False, default=str)
+    text = as_text("" if content is None else content)
+    return str(text)
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RowError(f"a tool call needs a name and arguments, not {excerpt(call)}.")
+    arguments = function.get("arguments") or {}
+    return {
+        **({"id": call["id"]} if "id" in call else {}),
+        "type": "function",
+        "function": {
+            "name": function["name"],
+            "arguments": parsed_json(arguments) if isinstance(arguments, str) else arguments,
+        },
+    }
+
+
+def as_tools(value: Any) -> list[dict[str, Any]] | None:
+    """Tool schemas in OpenAI's form; ShareGPT lists the bare functions, as JSON text."""
+    if isinstance(value, str):
+        value = parsed_json(value) if value.strip() else None
+    if not value:
+        return None
+    if not all(isinstance(tool, Mapping) for tool in _listed(value)):
+        raise RowError(f"expected a list of tool schemas, not {excerpt(value)}.")
+    return [
+        tool if "function" in tool else {"type": "function", "function": tool}
+        for tool in _listed(value)
+    ]

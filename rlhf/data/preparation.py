@@ -1,0 +1,145 @@
+"""One pass over a table: check every row, drop the useless ones, and tokenize the rest."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import xxhash
+
+from rlhf.data.columns import canonical_row
+from rlhf.data.encoding import Encoder, is_empty
+from rlhf.data.layouts import Example, Layout
+from rlhf.data.limits import RowError, check_row
+from rlhf.data.tables import Table
+from rlhf.types import Completion, Group
+
+TOO_LONG = "too long"
+_BATCH_ROWS = 500
+_BATCH_CHARACTERS = 2_000_000
+
+
+@dataclass
+class Preparation:
+    table: Table
+    layout: Layout
+    column_map: Mapping[str, str]
+    encoder: Encoder
+    max_length: int | None
+    truncate: bool
+    dropped: Counter[str] = field(default_factory=Counter)
+    first_dropped: dict[str, int] = field(default_factory=dict)  # a row for each reason
+    cut: int = 0
+    has_chat: bool = False
+    # Every column, with a row that lacks it if there is one; rewards are checked against these.
+    columns: dict[str, int | None] = field(default_factory=dict)
+    columns_digest: Any = field(default_factory=xxhash.xxh3_128)
+    _first_index: int | None = None
+
+    def batches(self) -> Iterator[list[Group]]:
+        examples = self._examples()
+        while True:
+            batch, characters = [], 0
+            for index, example in islice(examples, _BATCH_ROWS):
+                try:
+                    rendered = self.encoder.render(example)
+                except RowError as error:
+                    column = self.layout.prompt or self.layout.replies[0]
+                    raise self.table.fault(index, RowError(error.problem, column)) from None
+                batch.append((index, example, rendered))
+                characters += sum(len(one.text) * (1 + len(one.stretches)) for one in rendered)
+                if characters > _BATCH_CHARACTERS:
+                    break
+            if not batch:
+                return
+            ids_of = self.encoder.tokenize(one for *_, rendered in batch for one in rendered)
+            groups = []
+            for index, example, rendered in batch:
+                group = self.encoder.group(rendered, ids_of)
+                group.source_index = index
+                for completion in group.completions:
+                    completion.desirable = example.label
+                if reason := self._fit(group):
+                    self._drop(index, reason)
+                else:
+                    groups.append(group)
+            yield groups
+
+    def _examples(self) -> Iterator[tuple[int, Example]]:
+        for index, raw in self.table.rows():
+            try:
+                row = canonical_row(raw, self.column_map)
+                check_row(row)
+                example = self.layout.read(row)
+            except RowError as error:
+                raise self.table.fault(index, error) from None
+            if self.layout.need == "prompts":
+                self._note_columns(index, row)
+            self.has_chat |= not isinstance(example.prompt, str)
+            for one in self._unpaired(example):
+                if reason := self._why_useless(one):
+                    self._drop(index, reason)
+                else:
+                    yield index, one
+
+    def _note_columns(self, index: int, row: dict[str, Any]) -> None:
+        for name in row.keys() ^ self.columns.keys():
+            if self.columns.get(name) is None:
+                self.columns[name] = self._first_index if name in row else index
+        self._first_index = index if self._first_index is None else self._first_index
+        with suppress(TypeError):  # keys that JSON cannot write
+            text = json.dumps(row, sort_keys=True, default=lambda value: type(value).__name__)
+            self.columns_digest.update(text.encode())
+
+    def _unpaired(self, example: Example) -> list[Example]:
+        replies = example.replies
+        if self.layout.need != "labelled" or len(replies) != 2 or replies[0] == replies[1]:
+            return [example]
+        labels = zip(replies, (True, False), strict=True)
+        return [replace(example, replies=[reply], label=label) for reply, label in labels]
+
+    def _why_useless(self, example: Example) -> str | None:
+        if self.layout.need == "prompts":
+            return "empty prompt" if is_empty(example.prompt) else None
+        if len(example.replies) == 2 and example.replies[0] == example.replies[1]:
+            return "identical pair"
+        if any(is_empty(reply, "assistant") for reply in example.replies):
+            return "empty reply"
+        if self.layout.need == "demonstrations" and example.label is False:
+            return "labelled undesirable"
+        return None
+
+    def _fit(self, group: Group) -> str | None:
+        """Cut the group to length if that is allowed, or else say why it cannot be used."""
+        if _is_identical(group):
+            return "identical pair"
+        if self.max_length is None:
+            return None
+        room = self.max_length - len(group.prompt_ids)
+        if room > 0 and all(len(one.ids) <= room for one in group.completions):
+            return None
+        if room <= 0 or not self.truncate:
+            return TOO_LONG
+        group.completions = [_cut(one, room) for one in group.completions]
+        if not all(any(one.mask) for one in group.completions):
+            return TOO_LONG
+        if _is_identical(group):
+            return "identical once cut"
+        self.cut += 1
+        return None
+
+    def _drop(self, index: int, reason: str) -> None:
+        self.dropped[reason] += 1
+        self.first_dropped[reason] = min(index, self.first_dropped.get(reason, index))
+
+
+def _is_identical(group: Group) -> bool:
+    return len(group.completions) == 2 and group.completions[0].ids == group.completions[1].ids
+
+
+def _cut(completion: Completion, room: int) -> Completion:
+    trained = completion.trained and completion.trained[:room]
+    return replace(completion, ids=completion.ids[:room], trained=trained)

@@ -1,0 +1,170 @@
+"""Whatever a user passes as `data`, opened as a `Table`."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import xxhash
+from datasets import Dataset, IterableDataset
+
+from rlhf.data.files import SUFFIXES, read_file, scratch_folder, suffix_of, without_arrow_nulls
+from rlhf.data.tables import BLANK, Part, Table
+from rlhf.errors import DataError, suggest
+
+_HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
+
+
+def open_table(
+    data: Any,
+    *,
+    known_columns: Collection[str] = (),
+    hub_config: str | None = None,
+    split: str = "train",
+    stream_limit: int | None = None,
+) -> Table:
+    """`stream_limit` is the most rows that the run can use, which bounds an endless stream."""
+    if isinstance(data, str | os.PathLike):
+        name = os.fspath(data)
+        if paths := _files(name):
+            parts = [read_file(path, known_columns) for path in paths]
+            return Table(name, parts, _content_key(paths))
+        return _of_dataset(name, _named_dataset(name, hub_config, split), split)
+    if isinstance(data, Dataset | datasets.DatasetDict):
+        return _of_dataset("the data set", data, split)
+    if isinstance(data, datasets.IterableDatasetDict):
+        data = _split_of("the data set", data, split)
+    if isinstance(data, IterableDataset):
+        return _of_stream(islice(data, stream_limit))
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        return Table("the data frame", [Part("the data frame", _frame_rows(data))])
+    if hasattr(data, "to_dicts"):  # polars
+        return Table(
+            "the data frame", [Part("the data frame", data.to_dicts(), without_arrow_nulls)]
+        )
+    if isinstance(data, Mapping):
+        data = _column_rows(data)
+    if isinstance(data, bytes) or not isinstance(data, Iterable):
+        raise DataError(
+            "data is a list of rows or prompts, a data set, a data frame, a file or a hub name, "
+            f"not {type(data).__name__}."
+        )
+    rows = list(data if isinstance(data, Collection) else islice(data, stream_limit))
+    return Table("the data", [Part("the data", rows)])
+
+
+def _files(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on an overlong name)
+        return [path]
+    if os.path.isdir(path):  # noqa: PTH112
+        return []
+    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207  (absolute patterns)
+    return [Path(match) for match in matches if Path(match).is_file()]
+
+
+def _content_key(paths: list[Path]) -> str:
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        digest.update(f"{suffix_of(path)}{path.stat().st_size}".encode())
+        with path.open("rb") as file:
+            while chunk := file.read(2**20):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _named_dataset(name: str, hub_config: str | None, split: str) -> Any:
+    path = Path(name).expanduser()
+    is_folder = bool(name) and os.path.isdir(path)  # noqa: PTH112
+    if not is_folder and (suffix_of(path) in SUFFIXES or not _HUB_NAME.fullmatch(name)):
+        raise DataError(f"No file matches {name[:200]!r}. To train on one prompt, pass a list.")
+    try:
+        if is_folder and any((path / one).exists() for one in ("state.json", "dataset_dict.json")):
+            return datasets.load_from_disk(str(path))
+        if is_folder and not (path / "README.md").exists():
+            raise DataError(
+                f"{name} is not a saved data set. To read the files in it, give a pattern such "
+                f"as '{path / '*.jsonl'}'."
+            )
+        return datasets.load_dataset(str(path) if is_folder else name, hub_config, split=split)
+    except DataError:
+        raise
+    except Exception as error:  # the hub client, the network and Arrow each have their own types
+        raise DataError(f"{name!r} is no file, and does not load as a data set: {error}") from error
+
+
+def _split_of(name: str, splits: Mapping[str, Any], split: str) -> Any:
+    if split not in splits:
+        raise DataError(
+            f"{name} has no split {split!r}; set dataset_split. {suggest(split, splits)}"
+        )
+    return splits[split]
+
+
+def _of_dataset(name: str, data: Any, split: str) -> Table:
+    dataset = _split_of(name, data, split) if isinstance(data, Mapping) else data
+    if dataset.format["type"] == "custom":  # a transform can change while the fingerprint stays
+        return Table(name, [Part(name, dataset, without_arrow_nulls)])
+    part = Part(name, dataset.with_format(None), _dataset_decoder(dataset))
+    return Table(name, [part], dataset._fingerprint)
+
+
+def _dataset_decoder(dataset: Dataset) -> Any:
+    """Class labels are stored as numbers, whose order says nothing about which is desirable."""
+    classes = {
+        column: feature.names
+        for column, feature in dataset.features.items()
+        if isinstance(feature, datasets.ClassLabel) and column.strip().lower() == "label"
+    }
+
+    def decode(row: dict[str, Any]) -> dict[str, Any]:
+        named = {
+            name: names[row[name]]
+            for name, names in classes.items()
+            if row[name] in range(len(names))
+        }
+        return without_arrow_nulls(row) | named
+
+    return decode
+
+
+def _of_stream(rows: Iterable[dict[str, Any]]) -> Table:
+    """Spool to disk, so that a stream is checked before training and resumes exactly."""
+    with scratch_folder() as scratch:
+        with (scratch / "stream.jsonl").open("w", encoding="utf-8") as file:
+            file.writelines(
+                json.dumps(without_arrow_nulls(row), default=str) + "\n" for row in rows
+            )
+        if not (scratch / "stream.jsonl").stat().st_size:
+            raise DataError("The stream has no rows.")
+        part = read_file(scratch / "stream.jsonl", ())
+        key = _content_key([scratch / "stream.jsonl"])
+    return Table("the stream", [Part("the stream", part.records, part.decode)], key)
+
+
+def _frame_rows(frame: Any) -> list[dict[str, Any]]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | list):
+            return [plain(one) for one in value]
+        if isinstance(value, dict):
+            return {key: plain(one) for key, one in value.items()}
+        return value.item() if isinstance(value, np.generic) else value
+
+    if not frame.columns.is_unique:
+        raise DataError("Two columns of the data frame have the same name. Rename one.")
+    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    rows = [without_arrow_nulls(plain(record)) for record in records]
+    return [row if any(value is not None for value in row.values()) else BLANK for row in rows]
+
+
+def _column_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    values = list(columns.values())
+    if not all(isinstance(one, list) and len(one) == len(values[0]) for one in values):
+        raise DataError("A dict of data maps each column to a list, all of the same length.")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]

@@ -1,0 +1,70 @@
+"""Rows from any source, with random access and the place that each came from."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from datasets import Dataset
+
+from rlhf.data.limits import RowError
+from rlhf.errors import DataError
+
+BLANK = object()  # what a blank line decodes to
+
+
+@dataclass
+class Part:
+    """One file, data set or list."""
+
+    name: str
+    records: Dataset | Sequence[Any]
+    decode: Callable[[Any], Any] = lambda record: record
+    place: Callable[[int, Any], str] = lambda index, _: f"row {index + 1}"
+
+    def __iter__(self) -> Iterator[Any]:
+        if not isinstance(self.records, Dataset):
+            yield from self.records
+            return
+        for columns in self.records.iter(1000):
+            for values in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, values, strict=True))
+
+
+class Table:
+    def __init__(self, name: str, parts: Sequence[Part], content_key: str | None = None) -> None:
+        """`content_key` changes whenever the rows do; without one, nothing is cached."""
+        self.name, self.parts, self.content_key = name, parts, content_key
+        self._ends = list(accumulate(len(part.records) for part in parts))
+
+    def __len__(self) -> int:
+        return self._ends[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        part, offset = self._locate(index)
+        return part.decode(part.records[offset])
+
+    def rows(self) -> Iterator[tuple[int, Any]]:
+        """Every row that is not blank, with its index."""
+        index = 0
+        try:
+            for part in self.parts:
+                for record in part:
+                    if (row := part.decode(record)) is not BLANK:
+                        yield index, row
+                    index += 1
+        except RowError as error:
+            raise self.fault(index, error) from None
+
+    def where(self, index: int) -> str:
+        part, offset = self._locate(index)
+        return f"{part.name}, {part.place(offset, part.records[offset])}"
+
+    def fault(self, index: int, error: RowError) -> DataError:
+        column = f", column {error.column!r}" if error.column else ""
+        return DataError(f"{self.where(index)}{column}: {error.problem}")
+
+    def _locate(self, index: int) -> tuple[Part, int]:
+        number = bisect_right(self._ends, index)
+        return self.parts[number], index - (self._ends[number - 1] if number else 0)

@@ -1,0 +1,89 @@
+"""The one table of methods."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.algorithms.registry import Registry
+from rlhf.config.base import TrainingConfig
+from rlhf.config.convert import as_config
+from rlhf.errors import ConfigError
+from rlhf.trainers.base import Trainer
+from rlhf.trainers.kto import KTOTrainer
+from rlhf.trainers.online import OnlineTrainer
+from rlhf.trainers.policy_gradient import (
+    DAPOTrainer,
+    GRPOTrainer,
+    PPOTrainer,
+    REINFORCETrainer,
+    VAPOTrainer,
+)
+from rlhf.trainers.preference import DPOTrainer, IPOTrainer, SimPOTrainer
+from rlhf.trainers.reward import RewardTrainer
+from rlhf.trainers.sft import SFTTrainer
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    trainer: type[Trainer]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_online(self) -> bool:
+        return issubclass(self.trainer, OnlineTrainer)
+
+    def configure(self, given: Any = None) -> TrainingConfig:
+        return as_config(self.trainer.config_class, given, self.defaults)
+
+
+_TOKEN_MEAN = {"loss_reduction": "token_mean"}
+_BUILT_IN = (
+    Method("sft", SFTTrainer),
+    Method("reward_model", RewardTrainer),
+    Method("dpo", DPOTrainer),
+    Method("ipo", IPOTrainer),
+    Method("simpo", SimPOTrainer),
+    Method("kto", KTOTrainer),
+    Method("grpo", GRPOTrainer),
+    Method("dapo", DAPOTrainer),
+    Method("vapo", VAPOTrainer),
+    Method("ppo", PPOTrainer),
+    Method("reinforce", REINFORCETrainer),
+    Method("rloo", GRPOTrainer, {"advantage_estimator": "rloo", "kl_coeff": 0.001, **_TOKEN_MEAN}),
+    Method(
+        "reinforce++",
+        GRPOTrainer,
+        {
+            "advantage_estimator": "reinforce++",
+            "kl_coeff": 0.001,
+            "kl_estimator_type": "k1",
+            "use_kl_in_reward": True,
+            **_TOKEN_MEAN,
+        },
+    ),
+    Method(
+        "gspo",
+        GRPOTrainer,
+        {"policy_loss_type": "gspo", "clip_ratio": 3e-4, "eps_clip_high": 4e-4, "kl_coeff": 0.0},
+    ),
+    Method("sapo", GRPOTrainer, {"policy_loss_type": "sapo", "kl_coeff": 0.0}),
+    Method("cispo", GRPOTrainer, {"policy_loss_type": "cispo", "kl_coeff": 0.0, **_TOKEN_MEAN}),
+)
+
+METHODS: Registry[Method] = Registry("method")
+for _method in _BUILT_IN:
+    METHODS.add(_method.name, _method, built_in=True)
+
+
+def register_method(name: str, trainer: type[Trainer] | str, **defaults: Any) -> None:
+    """Make `name` a method: a trainer class or another method's name, with its own defaults."""
+    if isinstance(trainer, str):
+        trainer, defaults = METHODS[trainer].trainer, {**METHODS[trainer].defaults, **defaults}
+    if not (isinstance(trainer, type) and issubclass(trainer, Trainer)):
+        raise ConfigError(
+            f"A method is built on one of rlhf's trainers or methods, not {trainer!r}."
+        )
+    method = Method(str(name).strip().lower(), trainer, defaults)
+    method.configure()  # a misspelt default fails here, not in the middle of a recipe
+    METHODS.add(name, method)

@@ -1,0 +1,1 @@
+"""Loading models, and running them so that each token is computed once."""

@@ -1,0 +1,68 @@
+"""The language-model head, in chunks, so that no tokens x vocabulary tensor ever exists."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+_CHUNK_ELEMENTS = {"cpu": 2**23}
+_DEFAULT_CHUNK_ELEMENTS = 2**26
+
+
+class Head(nn.Module):
+    """A model's output module, followed by what the model's own forward does to the logits."""
+
+    def __init__(self, model: Any, *, takes_logits: bool = False) -> None:
+        super().__init__()
+        config = model.config.get_text_config()
+        self.vocabulary: int = config.vocab_size
+        self.output: nn.Module = nn.Identity() if takes_logits else model.get_output_embeddings()
+        settings = {} if takes_logits else config.to_dict()
+        self.scale = (settings.get("logit_scale") or 1.0) / (settings.get("logits_scaling") or 1.0)
+        self.softcap = settings.get("final_logit_softcapping")
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.output(hidden).float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+
+    def score(
+        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+    ) -> Tensor:
+        """[tokens, 1 or 2]: each target's log-probability, then the entropy if asked for."""
+        score = partial(self._score_chunk, temperature=temperature, with_entropy=with_entropy)
+        is_frozen = not any(parameter.requires_grad for parameter in self.parameters())
+        if hidden.requires_grad and is_frozen and not with_entropy:
+            score = partial(_linearized, score)
+        elif torch.is_grad_enabled():
+            score = partial(checkpoint, score, use_reentrant=False)
+        elements = _CHUNK_ELEMENTS.get(hidden.device.type, _DEFAULT_CHUNK_ELEMENTS)
+        size = max(1, elements // self.vocabulary)
+        return torch.cat(list(map(score, hidden.split(size), targets.split(size))))
+
+    def _score_chunk(
+        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+    ) -> Tensor:
+        logits = self(hidden)
+        log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        chosen = log_probs.gather(1, targets[:, None])
+        return torch.cat([chosen, entropy(log_probs)[:, None]], dim=1) if with_entropy else chosen
+
+
+def entropy(log_probs: Tensor) -> Tensor:
+    # The floor keeps a logit of -inf from making 0 * inf.
+    return -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(-1)
+
+
+def _linearized(score: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    """The same value and gradient, with the slope taken now, so that backward needs no logits.
+
+    It is exact because each token's score depends on its own hidden state alone.
+    """
+    leaf = hidden.detach().requires_grad_()
+    value = score(leaf, targets)
+    (slope,) = torch.autograd.grad(value.sum(), leaf)
+    return value.detach() + ((hidden - hidden.detach()) * slope).sum(-1, keepdim=True)

@@ -1,0 +1,173 @@
+"""Reading models, adapters and tokenizers from the hub or a folder, with plain errors."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
+from transformers.utils import find_adapter_config_file
+from transformers.utils import logging as transformers_logging
+
+from rlhf.errors import ModelError, RLHFError
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except RLHFError:
+        raise
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # the hub, safetensors and tokenizers each have their own types
+        raise ModelError(f"Cannot load {what}: {str(error).strip()}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """No progress bars or load reports: we check what matters in them ourselves."""
+    verbosity = transformers_logging.get_verbosity()
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers_logging.enable_progress_bar()
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model, with any adapter's layers still inside it."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+class ModelSource:
+    """A hub name, a folder with a model or an adapter, or a loaded model.
+
+    Everything but `load` is cheap, so data can be checked before any weights are read.
+    """
+
+    def __init__(self, model: Any, trust_remote_code: bool = False) -> None:
+        self.loaded = None
+        if isinstance(model, PreTrainedModel | PeftModel):
+            self.loaded, model = model, unwrapped(model).name_or_path
+        elif not isinstance(model, str | os.PathLike) or not os.fspath(model):
+            raise ModelError(
+                "A model is a hub name, a folder or a loaded transformers model, "
+                f"not {model!r:.80}."
+            )
+        self.name: str = os.fspath(model)
+        path = Path(self.name).expanduser()
+        if self.name and path.is_dir():
+            # An adapter records its base by this name, and must load from any directory.
+            self.name = str(path.resolve())
+        elif self.loaded is None and (path.is_absolute() or self.name.startswith(".")):
+            raise ModelError(f"There is no model folder at {self.name}.")
+        self.trust_remote_code = trust_remote_code
+
+    @cached_property
+    def adapter(self) -> Any:
+        """The adapter's config, if the name is an adapter's."""
+        if self.loaded is not None:
+            return None
+        with _explained(f"the model {self.name!r}"):
+            found = find_adapter_config_file(self.name)
+            return PeftConfig.from_pretrained(self.name) if found else None
+
+    @property
+    def base_name(self) -> str:
+        return self.adapter.base_model_name_or_path if self.adapter else self.name
+
+    @cached_property
+    def config(self) -> Any:
+        if self.loaded is not None:
+            return unwrapped(self.loaded).config
+        with _explained(f"the model {self.base_name!r}"):
+            return AutoConfig.from_pretrained(
+                self.base_name, trust_remote_code=self.trust_remote_code
+            )
+
+    @property
+    def context_length(self) -> int | None:
+        length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return length if isinstance(length, int) and length > 0 else None
+
+    def declared_stop_ids(self) -> set[int]:
+        generation = getattr(self.loaded, "generation_config", None)
+        if self.loaded is None:
+            with suppress(OSError):
+                generation = GenerationConfig.from_pretrained(self.base_name)
+        declared = getattr(generation or self.config.get_text_config(), "eos_token_id", None)
+        return set() if declared is None else set(torch.tensor(declared).flatten().tolist())
+
+    def load_tokenizer(self, name: Any = None) -> Any:
+        if name is not None and not isinstance(name, str | os.PathLike):
+            return getattr(name, "tokenizer", name)  # a processor holds its tokenizer
+        if name is None:
+            has_own = not self.adapter or (Path(self.name) / "tokenizer_config.json").exists()
+            name = self.name if has_own else self.base_name
+            self.config  # noqa: B018  (a wrong name is best explained as a missing model)
+        if not name:
+            raise ModelError("This model was not loaded from anywhere, so pass its tokenizer too.")
+        with _explained(f"the tokenizer of {os.fspath(name)!r}"):
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, trust_remote_code=self.trust_remote_code
+            )
+        # With no tokenizer files, transformers makes an empty one instead of failing.
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+            raise ModelError(f"{os.fspath(name)} has no tokenizer files. Pass a tokenizer too.")
+        return tokenizer
+
+    def load(self, dtype: torch.dtype, *, classifier: bool = False, vocabulary: int = 0) -> Any:
+        """The model with its adapter. `vocabulary` is how many tokens that adapter expects."""
+        if self.loaded is not None:
+            return self.loaded
+        auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+        options = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
+        if classifier and self.adapter and not is_classifier(self.config):
+            options["num_labels"] = 1
+        with _explained(f"the model {self.name!r}"), quiet_transformers():
+            model, report = auto.from_pretrained(
+                self.base_name, output_loading_info=True, **options
+            )
+            missing = sorted(report["missing_keys"])
+            if self.adapter:
+                restored = self.adapter.modules_to_save or ()
+                missing = [key for key in missing if not any(name in key for name in restored)]
+            if missing:
+                kind = "reward model" if classifier else "language model"
+                raise ModelError(
+                    f"{self.name} is not a trained {kind}: it has no weights for "
+                    f"{', '.join(missing[:3])}, which would be left untrained and random."
+                )
+            if self.adapter:
+                grow_embeddings(model, vocabulary)
+                model = PeftModel.from_pretrained(model, self.name, is_trainable=True)
+        return model
+
+
+def grow_embeddings(model: Any, vocabulary: int) -> list[int]:
+    """Give new tokens their rows, and return their ids."""
+    rows = model.get_input_embeddings().weight.shape[0]
+    if vocabulary > rows:
+        with quiet_transformers():
+            model.resize_token_embeddings(vocabulary)
+    return list(range(rows, vocabulary))

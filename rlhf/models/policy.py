@@ -1,0 +1,163 @@
+"""The model being trained, and the state that it carries from one stage to the next."""
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file
+
+from rlhf.console import logger
+from rlhf.errors import ModelError
+from rlhf.models import weights
+from rlhf.models.loading import (
+    ModelSource,
+    grow_embeddings,
+    is_classifier,
+    quiet_transformers,
+    unwrapped,
+)
+from rlhf.models.probe import Plan, probe
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The weights that a stage started from."""
+
+    fingerprint: str
+    reference: Any = None
+
+
+class Policy:
+    """Loads as late as it can, so that a fault in the data costs no model load."""
+
+    def __init__(self, model: Any = None, tokenizer: Any = None, peft_config: Any = None) -> None:
+        if model is None:
+            logger.info(f"No model was given, so this trains {DEFAULT_MODEL}.")
+        if peft_config is not None and not isinstance(peft_config, PeftConfig):
+            raise ModelError(f"peft_config must be a peft.LoraConfig, not {peft_config!r:.80}.")
+        self.source = ModelSource(DEFAULT_MODEL if model is None else model)
+        self.peft_config = peft_config
+        self.model: Any = None
+        self.origin: Origin | None = None
+        self._given_tokenizer = tokenizer
+        self._plan: Plan | None = None
+        self._saves_embeddings: bool | str = False
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.source.load_tokenizer(self._given_tokenizer)
+
+    @property
+    def uses_adapter(self) -> bool:
+        return bool(
+            self.peft_config or self.source.adapter or isinstance(self.source.loaded, PeftModel)
+        )
+
+    @property
+    def is_classifier(self) -> bool:
+        if self.source.loaded is not None:
+            return type(self.source.loaded).__name__.endswith("ForSequenceClassification")
+        return is_classifier(self.source.config)
+
+    @property
+    def transformer(self) -> Any:
+        return unwrapped(self.model)
+
+    def load(self, device: torch.device, bf16: bool | None, seed: int) -> torch.dtype:
+        """Have the model on `device`, and return the type to compute in."""
+        existing = self.source.loaded if self.model is None else self.model
+        dtype = weights.choose_dtype(bf16, device, existing)
+        if self.model is None:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(seed)
+                self.model = self._build(dtype if self.uses_adapter else torch.float32)
+        weights.place(self.model, device, dtype)
+        return dtype
+
+    def prepare(self, device: torch.device, bf16: bool | None, seed: int) -> Plan:
+        dtype = self.load(device, bf16, seed)
+        if self._plan is None or self._plan.dtype != dtype:
+            self._plan = probe(self.transformer, dtype)
+        return self._plan
+
+    def _build(self, dtype: torch.dtype) -> Any:
+        vocabulary = len(self.tokenizer)
+        model = self.source.load(dtype, classifier=self.is_classifier, vocabulary=vocabulary)
+        if not self.is_classifier and unwrapped(model).get_output_embeddings() is None:
+            raise ModelError(f"{type(model).__name__} is not a causal language model.")
+        if model.config.is_encoder_decoder:
+            raise ModelError(f"{type(model).__name__} is an encoder-decoder; only decoders train.")
+        new_tokens = grow_embeddings(model, vocabulary)
+        if new_tokens:
+            logger.info(f"Added embeddings for {len(new_tokens)} new tokens of the tokenizer.")
+        if self.source.loaded is not None:
+            self._saves_embeddings = bool(new_tokens) or "auto"  # peft compares with the original
+        else:
+            self._saves_embeddings = vocabulary > self.source.config.get_text_config().vocab_size
+
+        if isinstance(model, PeftModel):
+            if self.peft_config is not None:
+                logger.warning("The model's own adapter is trained on; peft_config is not used.")
+            if not weights.trainable(model):  # as `PeftModel.from_pretrained` leaves it
+                model.active_peft_config.inference_mode = False
+                model.set_adapter(model.active_adapter)
+        elif self.peft_config is not None:
+            model = self._with_new_adapter(model, new_tokens)
+        if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
+            raise ModelError("Prompt-learning adapters are not supported. Use a LoraConfig.")
+        if not weights.trainable(model):
+            raise ModelError("Every weight of this model is frozen, so there is nothing to train.")
+        return model
+
+    def _with_new_adapter(self, model: Any, new_tokens: list[int]) -> Any:
+        config = copy.deepcopy(self.peft_config)  # peft writes into the config it is given
+        config.task_type = config.task_type or ("SEQ_CLS" if self.is_classifier else "CAUSAL_LM")
+        config.inference_mode = False
+        if new_tokens and isinstance(config, LoraConfig) and not config.modules_to_save:
+            config.trainable_token_indices = config.trainable_token_indices or new_tokens
+        try:
+            return get_peft_model(model, config)
+        except ValueError as error:
+            raise ModelError(f"peft_config does not fit {type(model).__name__}: {error}") from error
+
+    def fingerprint(self) -> str:
+        return weights.fingerprint(self.transformer)
+
+    def begin_stage(self, *, with_reference: bool) -> None:
+        self.origin = None  # free the last stage's reference before making the next
+        reference = weights.frozen_copy(self.transformer) if with_reference else None
+        self.origin = Origin(self.fingerprint(), reference)
+
+    def started_from(self, fingerprint: str | None, *, with_reference: bool) -> bool:
+        if self.origin is None or (with_reference and self.origin.reference is None):
+            return False
+        return self.origin.fingerprint == fingerprint
+
+    def save(self, folder: Path) -> None:
+        options = {"save_embedding_layers": self._saves_embeddings} if self.uses_adapter else {}
+        with quiet_transformers():
+            self.model.save_pretrained(folder, **options)
+        self.tokenizer.save_pretrained(folder)
+
+    def restore(self, folder: Path) -> None:
+        if self.uses_adapter:
+            name = self.model.active_adapter
+            file = folder / ("" if name == "default" else name) / "adapter_model.safetensors"
+            set_peft_model_state_dict(self.model, load_file(file), name)
+            return
+        # Through transformers, which may rename or split weights as it saves them. The class
+        # and config are our own, so nothing in the folder is run.
+        with quiet_transformers():
+            saved = type(self.model).from_pretrained(
+                folder,
+                config=copy.deepcopy(self.model.config),
+                dtype=torch.float32,
+                use_safetensors=True,
+            )
+        self.model.load_state_dict(saved.state_dict())

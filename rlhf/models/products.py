@@ -1,0 +1,113 @@
+"""Faster ways to apply linear layers. None of them writes to the model's weights."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rlhf.models.patching import Forwards
+
+Product = Callable[[Tensor], Tensor]
+
+_SMALLEST_ONEDNN_WEIGHT = 2**16  # below this, the call costs more than the product
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return (
+        weight.device.type == "cpu"
+        and weight.numel() >= _SMALLEST_ONEDNN_WEIGHT
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    )
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return _onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad
+        rows = grad.reshape(-1, grad.shape[-1])
+        return (
+            _onednn_linear(grad, weight.t()) if needs_inputs else None,
+            rows.t() @ inputs.reshape(len(rows), -1) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
+        )
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Quantized and sharded layers have a weight, or a forward, of their own."""
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter
+
+
+def training_products(model: nn.Module, dtype: torch.dtype) -> Forwards:
+    """In float32 on a CPU, oneDNN uses AVX-512 on processors where the default library does not."""
+
+    def forward(layer: Any, inputs: Tensor) -> Tensor:
+        return _OneDNNLinear.apply(inputs, layer.weight, layer.bias)
+
+    return {
+        module: partial(forward, module)
+        for module in model.modules()
+        if dtype == torch.float32
+        and _is_plain(module)
+        and _suits_onednn(module.get_parameter("weight"))
+    }
+
+
+def decoding_products(model: nn.Module, dtype: torch.dtype) -> Forwards:
+    """Products on a snapshot of the weights: LoRA folded in, and laid out for few rows."""
+    forwards: dict[nn.Module, Product] = {}
+    folded = set()
+    for module in model.modules():
+        if _is_simple_lora(module):
+            forwards[module] = _lora_product(module, dtype)
+            folded |= set(module.modules())
+        elif _is_plain(module) and module not in folded:
+            layer: Any = module
+            forwards[module] = _product(layer.weight, layer.bias, dtype)
+    return forwards
+
+
+def _is_simple_lora(module: Any) -> bool:
+    return (
+        type(module) is lora.Linear
+        and _is_plain(module.base_layer)
+        and not (module.lora_variant or module.merged or module.disable_adapters)
+        and len(module.active_adapters) == 1
+        and module.active_adapters[0] in module.lora_B
+        and module.lora_B[module.active_adapters[0]].bias is None
+    )
+
+
+def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
+    weight, bias = weight.detach().to(dtype), bias if bias is None else bias.detach().to(dtype)
+    if not _suits_onednn(weight):
+        return lambda inputs: linear(inputs.to(dtype), weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+    return lambda inputs: _onednn_linear(inputs.to(dtype), packed, bias)
+
+
+def _lora_product(module: Any, dtype: torch.dtype) -> Product:
+    adapter, base = module.active_adapters[0], module.base_layer
+    down = module.lora_A[adapter].weight.detach()
+    up = module.lora_B[adapter].weight.detach() * module.scaling[adapter]
+    if dtype == torch.float32 and base.weight.device.type == "cpu":
+        return _product(torch.addmm(base.weight.detach(), up, down), base.bias, dtype)
+    # Merged into bfloat16, a small update would round away; on a GPU, a copy may not fit.
+    frozen = _product(base.weight, base.bias, dtype)
+    down, up = down.to(dtype), up.to(dtype)
+    return lambda inputs: frozen(inputs) + linear(linear(inputs.to(dtype), down), up)

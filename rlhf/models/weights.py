@@ -1,0 +1,73 @@
+"""Copies, precision and fingerprints of a model's weights."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+import xxhash
+from peft.tuners import lora
+from torch import nn
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_FINGERPRINT_SAMPLES = 4096  # of each tensor
+
+
+def choose_dtype(bf16: bool | None, device: torch.device, loaded: nn.Module | None) -> torch.dtype:
+    if bf16 is None:
+        on_capable_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(
+            including_emulation=False
+        )
+        parameters = loaded.parameters() if loaded is not None else ()
+        bf16 = on_capable_gpu or any(one.dtype == torch.bfloat16 for one in parameters)
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Trained weights become float32, since small steps round to nothing in 16 bits.
+
+    Frozen weights are never rounded down: a float32 base stays as it is under bfloat16.
+    """
+    model.to(device).eval()
+    for parameter in model.parameters():
+        if parameter.dtype in (torch.float16, torch.bfloat16):
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: one for name, one in model.named_parameters() if one.requires_grad}
+
+
+def fork(model: Module) -> Module:
+    """A copy that shares the frozen weights. Under LoRA it costs one more adapter."""
+    shared = {id(one): one for one in model.parameters() if not one.requires_grad}
+    return copy.deepcopy(model, shared)
+
+
+def frozen_copy(model: Module, *, without_adapter: bool = False) -> Module:
+    frozen = fork(model)
+    layer: Any
+    for layer in frozen.modules():
+        is_idle = (  # a new adapter adds exactly 0, so it need not run
+            isinstance(layer, lora.Linear)
+            and not layer.lora_variant
+            and not any(one.any() for one in layer.lora_B.parameters())
+        )
+        is_switchable = hasattr(layer, "_disable_adapters")
+        if is_idle or (without_adapter and is_switchable):
+            layer.enable_adapters(False)
+    return frozen.requires_grad_(False)
+
+
+def fingerprint(model: nn.Module) -> str:
+    digest = xxhash.xxh3_128()
+    for name, parameter in model.named_parameters():
+        digest.update(f"{name}{tuple(parameter.shape)}".encode())
+        # A new adapter's first half is random and has no effect yet.
+        if ".lora_A." not in name and ".lora_embedding_B." not in name:
+            values = parameter.detach().flatten()
+            samples = values[:: max(1, len(values) // _FINGERPRINT_SAMPLES)]
+            digest.update(samples.float().cpu().numpy().tobytes())
+    scalings = [one.scaling for one in model.modules() if isinstance(one, lora.LoraLayer)]
+    digest.update(repr(scalings).encode())
+    return digest.hexdigest()

@@ -1,0 +1,174 @@
+"""One model, taken through the stages of a recipe."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rlhf.console import logger
+from rlhf.errors import ConfigError
+from rlhf.methods import METHODS, Method
+from rlhf.models.policy import Policy
+from rlhf.runtime.distributed import Cluster
+from rlhf.runtime.run_folder import Resume
+from rlhf.trainers.base import Trainer
+from rlhf.types import Metrics, TrainingResult
+
+
+class RLHFOrchestrator:
+    """Each stage starts from the last one's result, and takes that as its reference.
+
+    `model` is a hub name, a folder with a model or an adapter, or a loaded model.
+    """
+
+    def __init__(
+        self, model: Any = None, *, tokenizer: Any = None, peft_config: Any = None
+    ) -> None:
+        self._policy = Policy(model, tokenizer, peft_config)
+        self._reward_model: str | None = None
+        self._last: dict[str, Any] = {}
+
+    @property
+    def model(self) -> Any:
+        """The current policy."""
+        if self._policy.model is None:
+            cluster = Cluster()
+            self._policy.load(cluster.device, cluster.wants_bf16, METHODS["sft"].configure().seed)
+        return self._policy.model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._policy.tokenizer
+
+    def run_policy_optimization(
+        self,
+        method: str,
+        data: Any,
+        config: Any = None,
+        reward_fn: Any = None,
+        *,
+        eval_data: Any = None,
+        reward_model: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        resume_from_checkpoint: Resume = None,
+    ) -> TrainingResult:
+        """Train the policy with a preference or online method.
+
+        `config` is the method's config, a dict of its fields, or a YAML file. `reward_fn` is a
+        hook or a list of them. With no reward, an online method uses the reward model that this
+        orchestrator has trained, or else checks completions against the answer column.
+        """
+        chosen = METHODS[method]
+        trainer = self._trainer(
+            chosen,
+            config,
+            reward_fn,
+            reward_model,
+            train_dataset=data,
+            eval_dataset=eval_data,
+            callbacks=callbacks,
+        )
+        result = trainer.train(resume_from_checkpoint)
+        if trainer.trained_part == "policy":
+            self._last = {
+                "method": chosen,
+                "config": trainer.args,
+                "reward_fn": reward_fn,
+                "reward_model": reward_model,
+            }
+        else:
+            self._reward_model = result.output_dir
+        return result
+
+    def run_sft(
+        self,
+        data: Any,
+        config: Any = None,
+        *,
+        eval_data: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        resume_from_checkpoint: Resume = None,
+    ) -> TrainingResult:
+        """Train the policy to imitate replies."""
+        return self.run_policy_optimization(
+            "sft",
+            data,
+            config,
+            eval_data=eval_data,
+            callbacks=callbacks,
+            resume_from_checkpoint=resume_from_checkpoint,
+        )
+
+    def run_reward_model_training(
+        self,
+        data: Any,
+        config: Any = None,
+        *,
+        eval_data: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        resume_from_checkpoint: Resume = None,
+    ) -> TrainingResult:
+        """Train a reward model from a copy of the policy, which stays as it is."""
+        return self.run_policy_optimization(
+            "reward_model",
+            data,
+            config,
+            eval_data=eval_data,
+            callbacks=callbacks,
+            resume_from_checkpoint=resume_from_checkpoint,
+        )
+
+    def evaluate(
+        self,
+        data: Any,
+        reward_fn: Any = None,
+        *,
+        method: str | None = None,
+        config: Any = None,
+        reward_model: Any = None,
+    ) -> Metrics:
+        """Score the current policy as `method` would on held-out data.
+
+        What is left out is taken from the last stage. Before any stage, the default is one greedy
+        completion a prompt, scored by the reward.
+        """
+        has_reward = reward_fn is not None or reward_model is not None
+        last = self._last
+        if method is not None:
+            chosen = METHODS[method]
+        elif owner := _owner_of(config):
+            chosen = owner
+        elif last and (last["method"].is_online or not has_reward):
+            chosen = last["method"]
+        else:
+            chosen = METHODS["grpo"]
+        if chosen.trainer.trained_part != "policy":
+            raise ConfigError(
+                "evaluate scores the policy. Give a reward model eval_data as it trains."
+            )
+        if last.get("method") is chosen:
+            config = config or last["config"]
+            if not has_reward:
+                reward_fn, reward_model = last["reward_fn"], last["reward_model"]
+        return self._trainer(chosen, config, reward_fn, reward_model, eval_dataset=data).evaluate()
+
+    def _trainer(
+        self, method: Method, config: Any, reward_fn: Any, reward_model: Any, **arguments: Any
+    ) -> Trainer:
+        config = method.configure(config)
+        if method.is_online:
+            if reward_fn is None and reward_model is None and self._reward_model:
+                logger.info(f"The reward is the reward model in {self._reward_model}.")
+                reward_model = self._reward_model
+            arguments |= {"reward_funcs": reward_fn, "reward_model": reward_model}
+        elif reward_fn is not None or reward_model is not None:
+            raise ConfigError(
+                f"{method.name} learns from the data's replies and would ignore a reward. "
+                "Remove it, or choose an online method such as grpo."
+            )
+        trainer = method.trainer(self._policy, args=config, **arguments)
+        trainer.method = method.name
+        return trainer
+
+
+def _owner_of(config: Any) -> Method | None:
+    methods = METHODS.entries.values()
+    return next((one for one in methods if one.trainer.config_class is type(config)), None)

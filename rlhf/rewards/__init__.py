@@ -1,0 +1,1 @@
+"""Calling reward hooks, and the built-in rewards."""

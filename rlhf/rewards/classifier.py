@@ -1,0 +1,131 @@
+"""A sequence classifier as a reward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rlhf.console import logger
+from rlhf.data.limits import RowError
+from rlhf.data.rendering import Renderer
+from rlhf.errors import ModelError, RewardError, suggest
+from rlhf.models import weights
+from rlhf.models.loading import ModelSource, is_classifier, unwrapped
+from rlhf.types import pad
+
+_PASS_TOKENS = 2048
+
+
+class ClassifierReward:
+    """Scores a prompt and its completion with a model that has its own tokenizer.
+
+    With one output, that is the reward. With several, it is the log-odds of `label`, which for
+    two classes defaults to the second.
+    """
+
+    __name__ = "reward_model"
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        tokenizer: Any = None,
+        label: str | int | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.source = ModelSource(model, trust_remote_code)
+        config = self.source.config
+        has_trained_head = self.source.adapter or is_classifier(config)
+        if self.source.loaded is not None:
+            # A classifier loaded from a language model's folder keeps that architecture's name.
+            is_from_other_task = bool(config.architectures) and not is_classifier(config)
+            has_trained_head = type(unwrapped(model)).__name__.endswith("Classification") and (
+                model is not unwrapped(model) or not is_from_other_task
+            )
+        if not has_trained_head:
+            raise ModelError(
+                f"{self.source.name or 'This model'} is not a trained reward model: its score head "
+                "would be untrained and random. Train one with run_reward_model_training, and "
+                "pass the folder that it is saved in."
+            )
+        self.tokenizer = self.source.load_tokenizer(tokenizer)
+        self.label = label
+        self.model: Any = None
+        self._has_warned = False
+
+    def place(self, device: torch.device, bf16: bool | None) -> None:
+        if self.model is None:
+            dtype = weights.choose_dtype(bf16, device, None)
+            self.model = self.source.load(dtype, classifier=True, vocabulary=len(self.tokenizer))
+            self._output = self._chosen_output()
+        self.model.to(device).eval()
+
+    def _chosen_output(self) -> int | None:
+        names = [str(name).lower() for _, name in sorted(self.model.config.id2label.items())]
+        if len(names) == 1:
+            return None
+        label = 1 if self.label is None and len(names) == 2 else self.label
+        if isinstance(label, int) and 0 <= label < len(names):
+            return label
+        if str(label).lower() not in names:
+            raise ModelError(
+                f"{self.source.name} has {len(names)} classes. Say which is the reward with "
+                f"ClassifierReward(model, label=...). {suggest(label, names)}"
+            )
+        return names.index(str(label).lower())
+
+    @torch.inference_mode()
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+        if self.model is None:
+            with torch.inference_mode(False):
+                self.place(getattr(self.source.loaded, "device", torch.device("cpu")), None)
+        rows = [self._ids(*pair) for pair in zip(prompts, completions, strict=True)]
+        pad_id = self.model.config.get_text_config().pad_token_id
+        waiting = sorted(range(len(rows)), key=lambda row: -len(rows[row]))
+        scores = [0.0] * len(rows)
+        while waiting:
+            # A decoder finds its last token by the pad id, so without one rows go alone.
+            count = 1 if pad_id is None else max(1, _PASS_TOKENS // len(rows[waiting[0]]))
+            chosen, waiting = waiting[:count], waiting[count:]
+            for row, score in zip(
+                chosen, self._score([rows[row] for row in chosen], pad_id), strict=True
+            ):
+                scores[row] = score
+        return scores
+
+    def _score(self, rows: list[list[int]], pad_id: int | None) -> list[float]:
+        is_real = pad([[True] * len(row) for row in rows], torch.bool).to(self.model.device)
+        ids = pad(rows, torch.long).to(self.model.device).masked_fill(~is_real, pad_id or 0)
+        logits = self.model(input_ids=ids, attention_mask=is_real.long()).logits.float()
+        if not logits.isfinite().all():
+            raise RewardError(f"{self.source.name} gave a score that is not finite.")
+        if self._output is None:
+            return logits[:, 0].tolist()
+        others = logits.index_fill(1, torch.tensor(self._output, device=ids.device), -torch.inf)
+        return (logits[:, self._output] - others.logsumexp(1)).tolist()
+
+    def _ids(self, prompt: Any, completion: Any) -> list[int]:
+        is_templated = not isinstance(prompt, str) and bool(self.tokenizer.chat_template)
+        if is_templated:
+            try:
+                text = Renderer(self.tokenizer).render(prompt + completion)
+            except RowError as error:
+                raise RewardError(f"For {self.source.name}, {error.problem}") from None
+        elif isinstance(prompt, str):
+            text = prompt + completion
+        else:
+            text = "\n\n".join(message["content"] for message in prompt + completion)
+        bos = self.tokenizer.bos_token
+        has_bos = bool(bos) and text.startswith(bos)
+        ids: list[int] = self.tokenizer(text, add_special_tokens=not has_bos, verbose=False)[
+            "input_ids"
+        ]
+        limit = min(self.source.context_length or len(ids), self.tokenizer.model_max_length)
+        if len(ids) <= limit:
+            return ids
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"{self.source.name} reads {limit} tokens; longer texts lose their start."
+            )
+        return ids[:1] + ids[len(ids) - limit + 1 :]

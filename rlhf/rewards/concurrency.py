@@ -1,0 +1,83 @@
+"""Running slow calls side by side, with a limit and a time-out."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the life of the process: async clients bind to the first that they see.
+
+    It has a thread of its own, since a notebook already runs a loop on the main one.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rlhf-hooks", daemon=True).start()
+    return loop
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+
+
+def _in_thread(call: Callable[[], Any]) -> Future[Any]:
+    """A daemon, unlike a pool's threads, so that a call that hangs cannot block the exit."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(_as_exception(error))
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _as_exception(error: BaseException) -> Exception:
+    """`sys.exit` in a hook must not stop the shared loop, nor may StopIteration enter a future."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    wrapped = RuntimeError(f"raised {error!r}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def start_all(
+    calls: Sequence[Callable[[], Any]], *, on_loop: bool, limit: int, timeout: float | None
+) -> Future[list[Any]]:
+    """Each call's result, or the exception that it raised. `on_loop` is for async functions."""
+
+    async def finish(call: Callable[[], Any]) -> Any:
+        result = call() if on_loop else await asyncio.wrap_future(_in_thread(call))
+        return await result if inspect.isawaitable(result) else result
+
+    async def one(call: Callable[[], Any], slots: asyncio.Semaphore) -> Any:
+        async with slots:
+            try:
+                async with asyncio.timeout(timeout) as clock:
+                    return await finish(call)
+            except (Exception, SystemExit) as error:
+                if clock.expired():
+                    return TimeoutError(f"no answer within {timeout:g} seconds")
+                return _as_exception(error)
+
+    async def everything() -> list[Any]:
+        slots = asyncio.Semaphore(limit)
+        return await asyncio.gather(*(one(call, slots) for call in calls))
+
+    return asyncio.run_coroutine_threadsafe(everything(), _event_loop())
+
+
+def resolved(value: Any, timeout: float | None) -> Any:
+    """For a plain function that turns out to return an awaitable, such as a lambda."""
+    if not inspect.isawaitable(value):
+        return value
+    return start_all([lambda: value], on_loop=True, limit=1, timeout=timeout).result()[0]

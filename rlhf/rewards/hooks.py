@@ -1,0 +1,193 @@
+"""Calling reward hooks, checking what they return, and adding it up."""
+
+import copy
+import math
+import numbers
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from rlhf.console import excerpt, logger
+from rlhf.errors import ConfigError, RewardError
+from rlhf.rewards import concurrency
+from rlhf.rewards.signatures import Sample, Signature
+from rlhf.types import Completion
+
+Score = float | list[float] | None  # of a sample, or of each of its tokens
+
+_ASYNC_CONCURRENCY = 16
+_TIMEOUT_SECONDS = 300.0
+
+
+class Reward:
+    """A hook with its settings. A bare function is the same as `Reward(function)`.
+
+    A plain function runs on the main thread, one call after another, unless `concurrency` or
+    `timeout` is set; then it runs in threads. Async functions run 16 at a time. A call that runs
+    concurrently has 300 seconds unless `timeout` says otherwise. When a call raises or runs out
+    of time, `on_error="raise"` saves the run and stops it, and `"skip"` counts the call as None.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        weight: float = 1.0,
+        name: str | None = None,
+        concurrency: int | None = None,
+        timeout: float | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise RewardError(
+                f"A reward is a function or a callable object, not {excerpt(function)}. "
+                "For a model, pass reward_model."
+            )
+        if on_error not in ("raise", "skip"):
+            raise ConfigError(f"on_error is 'raise' or 'skip', not {on_error!r}.")
+        if not (isinstance(weight, numbers.Real) and math.isfinite(weight)):
+            raise ConfigError(f"A reward's weight is a finite number, not {weight!r}.")
+        if concurrency is not None and not (isinstance(concurrency, int) and concurrency >= 1):
+            raise ConfigError(f"concurrency is a whole number from 1, not {concurrency!r}.")
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
+            raise ConfigError(f"timeout is a number of seconds above 0, not {timeout!r}.")
+        inner = function.func if isinstance(function, partial) else function
+        self.function, self.weight, self.on_error = function, float(weight), on_error
+        self.name: str = name or getattr(inner, "__name__", type(inner).__name__)
+        self.concurrency = concurrency or getattr(inner, "concurrency", None)
+        self.timeout = timeout
+        self.signature = Signature(function, self.name)
+
+    def _start(
+        self, samples: Sequence[Sample], of_run: Mapping[str, Any]
+    ) -> Callable[[], list[Score]]:
+        """Begin scoring; the returned function waits for the scores."""
+        if self.signature.is_batched:
+            arguments = [self.signature.for_batch(samples, of_run)]
+        else:
+            arguments = [self.signature.for_one(sample, of_run) for sample in samples]
+        calls = [partial(self.function, **keywords) for keywords in arguments]
+        is_async = concurrency.is_async(self.function)
+        if not (is_async or self.concurrency or self.timeout):
+            return lambda: self._scores([self._call_here(call) for call in calls], samples)
+        pending = concurrency.start_all(
+            calls,
+            on_loop=is_async,
+            limit=self.concurrency or (_ASYNC_CONCURRENCY if is_async else 1),
+            timeout=self.timeout or _TIMEOUT_SECONDS,
+        )
+        return lambda: self._scores(pending.result(), samples)
+
+    @staticmethod
+    def _call_here(call: Callable[[], Any]) -> Any:
+        try:
+            return concurrency.resolved(call(), _TIMEOUT_SECONDS)
+        except Exception as error:
+            return error
+
+    def _scores(self, outcomes: list[Any], samples: Sequence[Sample]) -> list[Score]:
+        if self.signature.is_batched:
+            outcomes = self._one_each(outcomes[0], len(samples))
+        failed = [
+            pair for pair in zip(outcomes, samples, strict=True) if isinstance(pair[0], Exception)
+        ]
+        if failed and self.on_error == "raise":
+            raise self._failure(*failed[0]) from failed[0][0]
+        if failed:
+            logger.warning(
+                f"The reward {self.name!r} failed on {len(failed)} of {len(samples)} samples, "
+                f"which count as None. The first: {failed[0][0]!r:.200}"
+            )
+        return [
+            None if isinstance(outcome, Exception) else self._checked(outcome, sample)
+            for outcome, sample in zip(outcomes, samples, strict=True)
+        ]
+
+    def _one_each(self, outcome: Any, count: int) -> list[Any]:
+        if isinstance(outcome, Exception):
+            return [outcome] * count
+        outcome = outcome.tolist() if hasattr(outcome, "tolist") else outcome
+        if not isinstance(outcome, list | tuple) or len(outcome) != count:
+            found = (
+                f"{len(outcome)} scores" if isinstance(outcome, list | tuple) else excerpt(outcome)
+            )
+            raise RewardError(
+                f"The reward {self.name!r} must return a list with a score for each of the "
+                f"{count} completions, but it returned {found}."
+            )
+        return list(outcome)
+
+    def _checked(self, value: Any, sample: Sample) -> Score:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if value is None or (isinstance(value, float) and math.isnan(value)):  # as in TRL
+            return None
+        if _is_finite(value):
+            return float(value)
+        if isinstance(value, list | tuple) and all(map(_is_finite, value)):
+            if len(value) == len(sample.completion_ids):
+                return [float(one) for one in value]
+            problem = (
+                f"a list of {len(value)} for a completion of {len(sample.completion_ids)} tokens"
+            )
+        else:
+            problem = excerpt(value)
+        raise RewardError(
+            f"The reward {self.name!r} returned {problem} ({sample.where}). A score is a finite "
+            "number, None, or a list with a number for each token."
+        )
+
+    def _failure(self, error: Exception, sample: Sample) -> RewardError:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [one for one in frames if one.filename not in (__file__, concurrency.__file__)]
+        trace = "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)])
+        which = "The batch's first sample" if self.signature.is_batched else "The sample"
+        return RewardError(
+            f"The reward {self.name!r} failed.\nTraceback (most recent call last):\n{trace}"
+            f"{which} ({sample.where}):\n  prompt: {excerpt(sample.prompt, 1000)}\n"
+            f"  completion: {excerpt(sample.completion, 1000)}"
+        )
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and abs(float(value)) < 3e38  # float32's range
+
+
+class RewardSet:
+    """Several rewards as one. Those that return None for a sample are left out of its sum."""
+
+    def __init__(self, hooks: Sequence[Any], weights: Sequence[float] | None = None) -> None:
+        if weights is not None and len(weights) != len(hooks):
+            raise ConfigError(f"There are {len(weights)} reward_weights for {len(hooks)} rewards.")
+        self.rewards = [copy.copy(one) if isinstance(one, Reward) else Reward(one) for one in hooks]
+        seen: Counter[str] = Counter()
+        for number, reward in enumerate(self.rewards):
+            reward.weight *= 1.0 if weights is None else weights[number]
+            seen[reward.name] += 1
+            if seen[reward.name] > 1:
+                reward.name += f"_{seen[reward.name]}"
+
+    def score(
+        self,
+        samples: Sequence[Sample],
+        completions: Sequence[Completion],
+        of_run: Mapping[str, Any],
+    ) -> None:
+        """Add to each completion's rewards. Slow hooks all start before any is waited for."""
+        waits = [reward._start(samples, of_run) for reward in self.rewards]
+        for reward, wait in zip(self.rewards, waits, strict=True):
+            for completion, score in zip(completions, wait(), strict=True):
+                add_score(completion, reward.name, score, reward.weight)
+
+
+def add_score(completion: Completion, name: str, score: Score, weight: float = 1.0) -> None:
+    if isinstance(score, list):
+        earlier = completion.token_rewards or [0.0] * len(score)
+        completion.token_rewards = [
+            old + weight * new for old, new in zip(earlier, score, strict=True)
+        ]
+        score = sum(score)
+    completion.named_rewards[name] = score
+    if score is not None:
+        completion.reward = (completion.reward or 0.0) + weight * score

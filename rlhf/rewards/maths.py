@@ -1,0 +1,106 @@
+"""The built-in maths checker."""
+
+import atexit
+import json
+import math
+import re
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import RewardError
+from rlhf.rewards.maths_answers import as_numbers, last_answer, marked_answers, plain
+
+_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}")
+_FUNCTIONS = {"sin", "cos", "tan", "log", "exp", "sqrt"}
+_MOST_MARKED = 8
+
+
+def math_reward(completion: str, answer: Any = None, solution: Any = None) -> float | None:
+    """1 if the completion's final answer equals the gold one, and 0 if not.
+
+    The gold answer is a number, a formula or a worked solution. None if it cannot be read.
+    """
+    gold = _gold(solution if answer is None or answer == "" else answer)
+    if gold is None:
+        return None
+    visible = plain(completion.rpartition("</think>")[2])
+    candidates = list(dict.fromkeys(marked_answers(visible))) or [last_answer(visible)]
+    if "<think>" in visible or len(candidates) > _MOST_MARKED:
+        return 0.0
+    # Every marked answer must be right, so that listing candidates earns nothing.
+    return float(all(one is not None and _equal(gold, one) for one in candidates))
+
+
+def _gold(value: Any) -> str | None:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    text = plain(str(value)).strip()
+    if marked := marked_answers(text):
+        gold: str | None = marked[-1]
+    elif as_numbers(text) or not ("\n" in text or set(_WORD.findall(text)) - _FUNCTIONS):
+        gold = text.strip("$ ")
+    else:
+        gold = last_answer(text)
+    return gold if gold and (as_numbers(gold) or _verify(gold, gold)) else None
+
+
+def _equal(gold: str, answer: str) -> bool:
+    expected, found = as_numbers(gold), as_numbers(answer)
+    if not (expected and found):
+        return bool(_verify(gold, answer))
+    return any(
+        one == other or (one.denominator > 1 and round(one, 6) == round(other, 6) != 0)
+        for one in expected
+        for other in found
+    )
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.process: Any = None
+        self.lock = threading.Lock()
+        atexit.register(self.stop)
+
+    def ask(self, gold: str, answer: str) -> bool | None:
+        with self.lock:
+            reply = ""
+            try:
+                if self.process is None or self.process.poll() is not None:
+                    self._start()
+                print(json.dumps([gold, answer]), file=self.process.stdin, flush=True)
+                reply = self.process.stdout.readline()
+            finally:
+                if not reply:  # it gave up, or we were interrupted with its reply unread
+                    self.stop()
+            return json.loads(reply) if reply else False
+
+    def _start(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("maths_worker.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for the trainer, which may finish its step
+        )
+        if self.process.stdout.readline() != "ready\n":
+            raise RewardError("The maths checker did not start. Check that math-verify imports.")
+
+    def stop(self) -> None:
+        if self.process is not None:
+            self.process.kill()
+            with suppress(OSError, ValueError):
+                self.process.communicate()
+            self.process = None
+
+
+_verify = lru_cache(maxsize=4096)(_Worker().ask)

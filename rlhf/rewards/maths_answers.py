@@ -1,0 +1,86 @@
+"""Finding the one answer that a text commits to."""
+
+import re
+from fractions import Fraction
+
+_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?|(?<!\w)\.\d+"
+_NUMBER = re.compile(
+    rf"(?P<sign>(?<![\w)])-)?[$€£]?(?:(?P<whole>\d+) (?=\d+/\d))?(?P<top>{_UNSIGNED})"
+    r"(?:/(?P<bottom>\d+(?:\.\d+)?))?(?P<percent> ?%)?"
+)
+_UNIT = re.compile(
+    r"(?:\s+[^\W\d_]{2,}[\w/^²³-]*|\s+[mgsLh]\b|\s*°[CF]?|(?:[ck]m|kg|mph)\b)*[\s.!*]*"
+)
+_MAGNITUDES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
+_MAGNITUDE = re.compile(rf"\s+({'|'.join(_MAGNITUDES)})\b")
+_MARKED = re.compile(r"####[ \t]*([^\n#]+)|<answer>([^<]*)</answer>")
+_LATEX = re.compile(r"\$([^$]*[\\^][^$]*)\$|\\[(\[](.{1,500}?)\\[)\]]|(\\(?:d?frac|sqrt)\S+)", re.S)
+# What can stand between two numbers when the second is no conclusion drawn from the first.
+_LIST_OR_OPERATOR = re.compile(
+    r"(?:[\s,;/|&+*^×÷()-]|\b(?:or|and|maybe|perhaps|possibly|either|to|x)\b)*", re.I
+)
+_LONGEST_ANSWER = 1000
+_TAIL = 4000  # characters searched for an unmarked answer
+
+
+def plain(text: str) -> str:
+    text = text.replace("\u2212", "-").replace("{,}", ",").replace("\\!", "").replace("\\$", "$")
+    text = re.sub(r"(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3})", ",", text)
+    return text.replace("\\%", "%")
+
+
+def as_numbers(answer: str) -> set[Fraction]:
+    """The readings of a plain number, with or without a unit; empty for anything else."""
+    answer = re.sub(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}", r" \1", answer).strip(" \t\n*")
+    answer = re.sub(r"^(-?)[$€£] ?", r"\1", answer).removesuffix("$")
+    match = _NUMBER.match(answer) if len(answer) <= _LONGEST_ANSWER else None
+    if not match or not _UNIT.fullmatch(answer, match.end()):
+        return set()
+    divisor = Fraction(match["bottom"] or 1)
+    if not divisor or re.search(r"\b(?:or|pi)\b", answer):
+        return set()
+    value = Fraction(match["top"].replace(",", "")) / divisor + int(match["whole"] or 0)
+    value = -value if match["sign"] else value
+    if magnitude := _MAGNITUDE.match(answer, match.end()):
+        return {value, value * _MAGNITUDES[magnitude[1]]}
+    return {value, value / 100} if match["percent"] else {value}
+
+
+def marked_answers(text: str) -> list[str]:
+    """What is in \\boxed{}, after #### or in <answer> tags."""
+    answers = []
+    for start in re.finditer(r"\\(?:boxed|fbox)\s*\{", text):
+        depth = 1
+        for brace in re.finditer(r"[{}]", text[start.end() : start.end() + _LONGEST_ANSWER]):
+            depth += 1 if brace[0] == "{" else -1
+            if not depth:
+                answers.append(text[start.end() : start.end() + brace.start()])
+                break
+    for match in _MARKED.finditer(text):
+        answer = match[1] or match[2]
+        # "#### Step 1" is a Markdown heading.
+        if "\\boxed" not in answer and not (
+            match[1] and re.match(r"\W*(?:\d\. )?[A-Za-z]{3}", answer)
+        ):
+            answers.append(answer)
+    return [answer.strip() for answer in answers if answer.strip()]
+
+
+def last_answer(text: str) -> str | None:
+    """The final number or formula, unless it only ends a list or an unfinished sum."""
+    text = text[-_TAIL:]
+    numbers = list(_NUMBER.finditer(text))
+    formulas = list(_LATEX.finditer(text))
+    if formulas and (not numbers or formulas[-1].end() >= numbers[-1].end()):
+        return next(filter(None, formulas[-1].groups())).rpartition("=")[2].strip(" .")
+    numbers = [one for one in numbers if not re.search(r"[A-Za-z]\^$", text[: one.start()][-2:])]
+    if not numbers:
+        return None
+    last = numbers[-1]
+    if len(numbers) > 1:
+        between = text[numbers[-2].end() : last.start()]
+        is_restated = "\n" in between and as_numbers(numbers[-2][0]) == as_numbers(last[0])
+        if _LIST_OR_OPERATOR.fullmatch(between) and not is_restated:
+            return None
+    magnitude = _MAGNITUDE.match(text, last.end())
+    return last[0] + (magnitude[0] if magnitude else "")

@@ -1,0 +1,78 @@
+"""Choosing each row's next token from its logits."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rlhf.errors import TrainingError
+from rlhf.models.head import entropy
+from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
+from rlhf.types import Completion
+
+
+class Row:
+    """A completion in the making. Its own random stream makes it independent of its batch."""
+
+    def __init__(self, request: SampleRequest) -> None:
+        self.request = request
+        self.lots = random.Random(request.seed)
+        self.ids: list[int] = []
+        self.log_probs: list[float] = []
+        self.total_entropy = 0.0
+        self.has_stopped = False
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_stopped or len(self.ids) >= self.request.max_tokens
+
+    def completion(self) -> Completion:
+        return Completion(
+            self.ids,
+            log_probs=self.log_probs,
+            entropy=self.total_entropy / len(self.ids),
+            truncated=not self.has_stopped,
+        )
+
+
+def extend(rows: Sequence[Row], logits: Tensor, settings: SamplingSettings) -> None:
+    """Add one token to each row."""
+    log_probs = (logits.float() / (settings.temperature or 1.0)).log_softmax(-1)
+    entropies = entropy(log_probs)
+    if not entropies.isfinite().all():
+        raise TrainingError(
+            "The model's logits are not finite, so nothing can be sampled. If it has been "
+            "training, resume from a checkpoint with a lower learning_rate."
+        )
+    if settings.temperature == 0:
+        tokens = log_probs.argmax(-1, keepdim=True)
+    else:
+        lots = torch.tensor([[row.lots.random()] for row in rows], device=logits.device)
+        tokens = _draw(log_probs.exp(), lots, settings)
+    chosen = log_probs.gather(1, tokens)
+    for row, token, log_prob, uncertainty in zip(
+        rows, tokens[:, 0].tolist(), chosen[:, 0].tolist(), entropies.tolist(), strict=True
+    ):
+        row.ids.append(token)
+        row.log_probs.append(log_prob)
+        row.total_entropy += uncertainty
+        row.has_stopped = token in settings.stop_ids
+
+
+def _draw(probabilities: Tensor, lots: Tensor, settings: SamplingSettings) -> Tensor:
+    """Invert the cumulative distribution at `lots`, which are uniform in [0, 1)."""
+    order = None
+    if settings.top_k or settings.top_p < 1:
+        size = probabilities.shape[1]
+        probabilities, order = probabilities.topk(min(settings.top_k or size, size))
+        ahead = probabilities.cumsum(-1) - probabilities
+        probabilities = probabilities * (
+            ahead < settings.top_p * probabilities.sum(-1, keepdim=True)
+        )
+    cumulative = probabilities.cumsum(-1)
+    total = cumulative[:, -1:]
+    # Strictly below the total, so that rounding cannot land past the last possible token.
+    point = torch.minimum(lots * total, total.nextafter(torch.zeros_like(total)))
+    tokens = torch.searchsorted(cumulative, point, right=True)
+    return tokens if order is None else order.gather(1, tokens)

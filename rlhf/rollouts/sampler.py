@@ -1,0 +1,36 @@
+"""What a sampler is: token ids in; ids, log-probs and finish reasons out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from rlhf.types import Completion
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    """One completion. A group is several requests with one prompt, side by side."""
+
+    prompt_ids: list[int]
+    max_tokens: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    stop_ids: frozenset[int]
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+class Sampler(Protocol):
+    def sample(
+        self, requests: Sequence[SampleRequest], settings: SamplingSettings
+    ) -> list[Completion]:
+        """A completion a request, from the policy's current weights.
+
+        The ids end with the stop token unless the completion is `truncated`. The log-probs are
+        those of the whole vocabulary at the temperature, before top-k and top-p, since that is
+        what training computes.
+        """

@@ -1,0 +1,1 @@
+"""What a run needs around the maths: processes, batching, optimizers, checkpoints and logs."""

@@ -1,0 +1,90 @@
+"""Checkpoint folders: written whole or not at all, verified before use, and never executed."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from rlhf.errors import CheckpointError
+from rlhf.runtime.files import PARTIAL, files_in, staging, sync, writing
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+_NAME = re.compile(r"checkpoint-(\d+)")
+
+
+class DamagedCheckpoint(CheckpointError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: dict[str, Any]
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("checkpoint-"))
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = [one for one in run.glob("checkpoint-*") if _NAME.fullmatch(one.name) and one.is_dir()]
+    return sorted(found, key=step_of)
+
+
+def write_checkpoint(
+    run: Path, step: int, state: dict[str, Any], write_tensors: Callable[[Path], None]
+) -> Path:
+    target = run / f"checkpoint-{step}"
+    with writing(target), staging(run, target.name) as folder:
+        write_tensors(folder)
+        (folder / "state.json").write_text(json.dumps(state), encoding="utf-8")
+        digests = {file.relative_to(folder).as_posix(): _digest(file) for file in files_in(folder)}
+        manifest = {"format_version": FORMAT_VERSION, "files": digests}
+        (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        for path in (*files_in(folder), folder):
+            sync(path)
+        folder.rename(target)
+        sync(run)
+    return target
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Renamed first, so that a half-deleted folder is never taken for a checkpoint."""
+    shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}old-{folder.name}")))
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+        check_version(manifest["format_version"], folder)
+        for name, digest in manifest["files"].items():
+            if _digest(folder / name) != digest:
+                raise DamagedCheckpoint(
+                    f"{folder} is damaged: {name} has changed since it was saved."
+                )
+        return Checkpoint(folder, json.loads((folder / "state.json").read_text(encoding="utf-8")))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedCheckpoint(f"{folder} is not a whole rlhf checkpoint: {error}.") from error
+
+
+def check_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this rlhf reads up to {FORMAT_VERSION}. "
+            "Upgrade rlhf."
+        )
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,197 @@
+"""A run's folder: who may write to it, what it may resume from, and its logs."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlhf.console import logger
+from rlhf.errors import CheckpointError
+from rlhf.runtime import checkpoints
+from rlhf.runtime.checkpoints import Checkpoint, DamagedCheckpoint
+from rlhf.runtime.files import PARTIAL, json_line, replace_text, writing
+
+METRICS, EVALUATIONS, SAMPLES = "metrics.jsonl", "evaluations.jsonl", "samples.jsonl"
+_IDENTITY = "run.json"
+_MODEL_FILES = (
+    "adapter_config.json",
+    "adapter_model.*",
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "chat_template.jinja",
+)
+
+Resume = bool | str | os.PathLike[str] | None
+
+
+def fresh_folder(method: str) -> Path:
+    stem = f"{method}-{time.strftime('%Y%m%d-%H%M%S')}"
+    with writing(Path("runs")):
+        for number in count(1):
+            folder = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
+            with suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                break
+    return folder
+
+
+def check_same_run(saved: Mapping[str, Any], current: Mapping[str, Any], where: Path) -> None:
+    """Each part of an identity is a name for people and a fingerprint to compare."""
+    for part, now in current.items():
+        if part in saved and saved[part]["fingerprint"] != now["fingerprint"]:
+            before = saved[part]["name"]
+            change = f"was {before}, and is now {now['name']}"
+            if before == now["name"]:
+                change = f"({before}) has changed" + _CHANGE_HINTS.get(part, "")
+            raise CheckpointError(
+                f"Cannot resume {where}: the {part} {change}. Restore it, or start a new run in "
+                "another output_dir."
+            )
+
+
+_CHANGE_HINTS = {
+    "data": ", in its rows or in how they are tokenized or cut to max_length",
+    "model": ", in its starting weights or its adapter's settings",
+}
+
+
+class RunFolder:
+    """Used by the main process only."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # The operating system frees the lock when its holder dies, so it is never stale.
+        self._lock = FileLock(path / ".lock", timeout=0)
+
+    def claim(self, resume: Resume, overwrite: bool) -> Checkpoint | None:
+        """Lock the folder and find the checkpoint to go on from. Nothing is changed yet."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise CheckpointError(
+                    f"Another run is writing to {self.path}. Stop it, or choose another output_dir."
+                ) from None
+        checkpoint = None
+        if resume is True:
+            checkpoint = self._newest_whole()
+        elif resume:
+            checkpoint = checkpoints.read_checkpoint(Path(resume).expanduser())
+        if overwrite:
+            return checkpoint
+        is_ours = checkpoint and checkpoint.folder.resolve().parent == self.path.resolve()
+        if (
+            checkpoint
+            and is_ours
+            and resume is not True
+            and self._later_than(checkpoint.state["step"])
+        ):
+            raise CheckpointError(
+                f"{self.path} has checkpoints after {checkpoint.folder.name}, which this run would "
+                "replace. Choose another output_dir, or set overwrite_output_dir=True."
+            )
+        is_restart = resume is True and (self.path / _IDENTITY).exists() and not self._model_files()
+        if self._holds_work() and not (is_ours or is_restart):
+            remedy = "" if resume else "resume it with resume_from_checkpoint=True (--resume), "
+            raise CheckpointError(
+                f"{self.path} already holds a run or a model. Choose another output_dir, {remedy}"
+                "or replace it with overwrite_output_dir=True."
+            )
+        return checkpoint
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def saved_identity(self) -> dict[str, Any] | None:
+        with suppress(OSError, ValueError, KeyError):
+            if self._holds_work():
+                return json.loads((self.path / _IDENTITY).read_text(encoding="utf-8"))["identity"]
+        return None
+
+    def begin(
+        self, identity: Mapping[str, Any], config_yaml: str, checkpoint: Checkpoint | None
+    ) -> None:
+        """Take the folder back to the checkpoint's step, or to nothing."""
+        is_ours = checkpoint and checkpoint.folder.resolve().parent == self.path.resolve()
+        step = checkpoint.state["step"] if checkpoint else -1
+        with writing(self.path):
+            for leftover in self.path.glob(f"{PARTIAL}*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            for folder in self._later_than(step if is_ours else -1):
+                checkpoints.remove_checkpoint(folder)
+            if not is_ours:
+                for file in self._model_files():
+                    file.unlink()
+        source = checkpoint.folder.parent if checkpoint else self.path
+        for name in (EVALUATIONS, SAMPLES):
+            self.rewrite(name, [one for one in read_log(source / name) if one["step"] <= step])
+        self.rewrite(METRICS, checkpoint.state["history"] if checkpoint else [])
+        record = {"format_version": checkpoints.FORMAT_VERSION, "identity": identity}
+        replace_text(self.path / _IDENTITY, json.dumps(record, indent=1))
+        replace_text(self.path / "config.yaml", config_yaml)
+
+    def append(self, name: str, *records: dict[str, Any]) -> None:
+        with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(map(json_line, records))
+
+    def rewrite(self, name: str, records: list[dict[str, Any]]) -> None:
+        if records or (self.path / name).exists():
+            replace_text(self.path / name, "".join(map(json_line, records)))
+
+    def rotate(self, keep: int | None, spare: int | None = None) -> None:
+        """Keep the newest `keep` checkpoints, and that of step `spare`."""
+        for folder in checkpoints.list_checkpoints(self.path)[:-keep] if keep else ():
+            if checkpoints.step_of(folder) != spare:
+                checkpoints.remove_checkpoint(folder)
+
+    def _newest_whole(self) -> Checkpoint | None:
+        damaged = []
+        for folder in reversed(checkpoints.list_checkpoints(self.path)):
+            try:
+                checkpoint = checkpoints.read_checkpoint(folder)
+            except DamagedCheckpoint as error:
+                damaged.append((folder, error))
+                continue
+            for broken, problem in damaged:
+                aside = broken.rename(f"{broken}.damaged-{time.time_ns()}")
+                logger.warning(f"{problem} It is set aside as {aside.name}.")
+            return checkpoint
+        if damaged:
+            raise CheckpointError(
+                f"{damaged[0][1]} No checkpoint in {self.path} is whole. To start again, remove "
+                "them or choose another output_dir."
+            )
+        return None
+
+    def _later_than(self, step: int) -> list[Path]:
+        found = checkpoints.list_checkpoints(self.path)
+        return [folder for folder in found if checkpoints.step_of(folder) > step]
+
+    def _model_files(self) -> list[Path]:
+        return [file for pattern in _MODEL_FILES for file in self.path.glob(pattern)]
+
+    def _holds_work(self) -> bool:
+        """A run that failed before its first step has left nothing worth keeping."""
+        has_steps = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size > 0
+        is_foreign = (self.path / "config.yaml").exists() and not (self.path / _IDENTITY).exists()
+        return bool(has_steps or is_foreign or self._later_than(0) or self._model_files())
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """A line cut short by a crash is left out."""
+    records = []
+    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and "step" in record]

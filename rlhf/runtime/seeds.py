@@ -1,0 +1,23 @@
+"""Every random choice derives from the seed and its place in the run, so none has state to save."""
+
+import random
+
+import numpy as np
+import torch
+import xxhash
+
+
+def derive(*parts: int | str) -> int:
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def generator(*parts: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(*parts))
+
+
+def seed_globals(*parts: int | str) -> None:
+    """For users' hooks and callbacks, which then draw the same numbers after a resume."""
+    seed = derive(*parts)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

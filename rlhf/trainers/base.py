@@ -1,0 +1,249 @@
+"""What every trainer has: its model and data, its verbs, and the steps that the loop calls."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from rlhf.config.base import TrainingConfig
+from rlhf.config.convert import as_config
+from rlhf.console import logger
+from rlhf.data.dataset import TrainingData
+from rlhf.data.encoding import Encoder
+from rlhf.data.layouts import Need
+from rlhf.errors import ConfigError, DataError, ModelError
+from rlhf.models import weights
+from rlhf.models.policy import Policy
+from rlhf.models.probe import Plan
+from rlhf.models.scorer import PolicyScorer, Scorer
+from rlhf.runtime.batching import Cursor
+from rlhf.runtime.callbacks import make_callbacks
+from rlhf.runtime.distributed import Cluster
+from rlhf.runtime.engine import Engine, Learner, Objective
+from rlhf.runtime.files import move_files, staging, writing
+from rlhf.runtime.run_folder import Resume
+from rlhf.trainers.loop import Run
+from rlhf.types import Batch, Metrics, TrainingResult
+
+
+@dataclass
+class Evaluation:
+    metrics: Metrics
+    samples: list[dict[str, Any]]
+
+
+class Trainer:
+    """Data is read and checked on construction; the model loads when it is first needed."""
+
+    method: str
+    config_class: ClassVar[type[TrainingConfig]]
+    need: ClassVar[Need]
+    trained_part: ClassVar[str] = "policy"
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        args: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        peft_config: Any = None,
+        callbacks: Sequence[Any] | None = None,
+    ) -> None:
+        self.args: Any = as_config(self.config_class, args)
+        if self.args.eval_steps and eval_dataset is None and train_dataset is not None:
+            raise ConfigError("eval_steps is set, but there is no evaluation data.")
+        self.cluster = Cluster()
+        self.engine = Engine(self.cluster, self.args)
+        self.callbacks = make_callbacks(self.args.report_to, callbacks)
+        self.policy = (
+            model if isinstance(model, Policy) else Policy(model, processing_class, peft_config)
+        )
+        self.policy.source.trust_remote_code |= self.args.trust_remote_code
+        if self.policy.is_classifier and self.trained_part == "policy":
+            raise ModelError(
+                f"{self.policy.source.name} is a classifier, and {self.method} trains a language "
+                "model. To use it as the reward, pass it as reward_model."
+            )
+        self._plan: Plan | None = None
+        self.sources = {"data": train_dataset, "eval_data": eval_dataset}
+        self.train_data = None if train_dataset is None else self.read(train_dataset, training=True)
+        self.eval_data = None if eval_dataset is None else self.read(eval_dataset)
+
+        # What a run changes. Checkpoints hold all of it.
+        self.step = 0
+        self.learners: dict[str, Learner] = {}
+        self.memory: dict[str, Any] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.reference: PolicyScorer | None = None
+        self.output_dir: Path | None = None
+        self.state: Any = None  # transformers' TrainerState, during a run
+
+    def train(self, resume_from_checkpoint: Resume = None) -> TrainingResult:
+        """True resumes from the newest whole checkpoint in `output_dir`, if there is one."""
+        if self.train_data is None:
+            raise DataError("There is no data to train on.")
+        return Run(self, self.train_data, resume_from_checkpoint).execute()
+
+    def evaluate(self, eval_dataset: Any = None) -> Metrics:
+        data = self.eval_data if eval_dataset is None else self.read(eval_dataset)
+        if data is None:
+            raise DataError("There is no data to evaluate on. Pass eval_dataset.")
+        return self.assess(data).metrics
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Write the model or adapter and the tokenizer, for plain transformers and peft."""
+        target = output_dir or self.output_dir or self.args.output_dir
+        if target is None:
+            raise ConfigError("Say where to save: save_model('my-model').")
+        folder = Path(target).expanduser()
+        self.load()
+
+        def save() -> None:
+            with writing(folder), staging(folder, "model") as staged:
+                self.write_model(staged)
+                move_files(staged, folder)
+
+        self.cluster.on_main(save)
+
+    def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
+        """Upload the model and tokenizer, and nothing else of the run. Returns the address."""
+        from huggingface_hub import HfApi
+
+        def push() -> str:
+            api = HfApi(token=token)
+            with TemporaryDirectory() as folder:
+                self.write_model(Path(folder))
+                try:
+                    repository = api.create_repo(repo_id, private=private, exist_ok=True)
+                    api.upload_folder(repo_id=repository.repo_id, folder_path=folder)
+                except Exception as error:  # the hub client and the network have their own types
+                    raise ModelError(f"Cannot push to {repo_id}: {error}") from error
+            return str(repository)
+
+        self.load()
+        return self.cluster.on_main(push)
+
+    @property
+    def model(self) -> Any:
+        self.load()
+        return self.policy.model
+
+    @property
+    def processing_class(self) -> Any:
+        return self.policy.tokenizer
+
+    # Set-up.
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(
+            self.policy.tokenizer,
+            self.policy.source.declared_stop_ids(),
+            self.args.chat_template_kwargs,
+            whole_text=self.trained_part != "policy",
+        )
+
+    @cached_property
+    def max_length(self) -> int | None:
+        limits = (self.args.max_length, self.policy.source.context_length)
+        return min(filter(None, limits), default=None)
+
+    def read(self, data: Any, *, training: bool = False) -> TrainingData:
+        limit = (
+            self.args.max_steps * self.args.batch_size if training and self.args.max_steps else None
+        )
+        read = TrainingData(data, self.need, self.encoder, self.args, self.max_length, limit)
+        logger.info(read.describe())
+        return read
+
+    @property
+    def bf16(self) -> bool | None:
+        return self.cluster.wants_bf16 if self.args.bf16 is None else self.args.bf16
+
+    def load(self) -> Plan:
+        """Have the model ready. Every process must call this together the first time."""
+        if self._plan is None:
+            self._plan = self.policy.prepare(self.cluster.device, self.bf16, self.args.seed)
+            self.cluster.copy_from_main(self.policy.model)
+        return self._plan
+
+    def scorer_of(self, model: Any) -> PolicyScorer:
+        return PolicyScorer(model, self.load())
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """What is trained."""
+        self.load()
+        return self.scorer_of(self.policy.transformer)
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    def reference_scorer(self) -> PolicyScorer:
+        """The policy as the last stage found it; failing that, the model without its adapter."""
+        self.load()
+        reference = self.policy.origin and self.policy.origin.reference
+        if reference is None and self.policy.uses_adapter:
+            reference = weights.frozen_copy(self.policy.transformer, without_adapter=True)
+        return self.scorer_of(self.policy.transformer if reference is None else reference)
+
+    def rate(self, given: float | None, defaults: tuple[float, float]) -> float:
+        return defaults[self.policy.uses_adapter] if given is None else given
+
+    @property
+    def total_steps(self) -> int:
+        if self.args.max_steps or self.train_data is None:
+            return int(self.args.max_steps or 1)
+        rows, size = len(self.train_data), self.args.batch_size
+        epochs, part = divmod(self.args.num_train_epochs, 1)
+        return max(
+            1, int(epochs) * math.ceil(rows / size) + math.ceil(round(part * rows, 6) / size)
+        )
+
+    def recipe(self) -> Mapping[str, Any]:
+        """The entries of config.yaml that are not config fields."""
+        named = {
+            key: os.path.abspath(one) if os.path.exists(one) else os.fspath(one)  # noqa: PTH100, PTH110
+            for key, one in self.sources.items()
+            if isinstance(one, str | os.PathLike)
+        }
+        return {"method": self.method, "model": self.policy.source.name, **named}
+
+    def write_model(self, folder: Path) -> None:
+        self.policy.save(folder)
+
+    # The steps of the loop.
+
+    def begin(self) -> None:
+        """Make what a run needs. A checkpoint's state is restored afterwards."""
+        rate = self.rate(self.args.learning_rate, self.args.default_learning_rates)
+        self.learners = {self.trained_part: Learner(self.scorer, self.args, rate, self.total_steps)}
+        self.step, self.memory, self.tensors = 0, {}, {}
+        self.reference = self.reference_scorer() if self.needs_reference else None
+
+    def collect(self, data: TrainingData, cursor: Cursor, record: dict[str, Any]) -> Batch:
+        """The step's batch, with whatever its losses need that has no gradient."""
+        raise NotImplementedError
+
+    def minibatches(self, batch: Batch) -> Iterator[Batch]:
+        yield batch
+
+    def objectives(self, minibatch: Batch) -> list[Objective]:
+        """What each learner minimizes in one update."""
+        raise NotImplementedError
+
+    def end_step(self, batch: Batch, record: dict[str, Any]) -> list[dict[str, Any]]:
+        """Called after the step's updates. Returns samples for the log."""
+        return []
+
+    def assess(self, data: TrainingData) -> Evaluation:
+        raise NotImplementedError

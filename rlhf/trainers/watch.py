@@ -1,0 +1,60 @@
+"""Warnings about an online run that is going on but cannot be learning what it should."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rlhf.console import logger
+from rlhf.types import Batch, Group
+
+_PATIENCE = 10  # steps
+_LARGEST_SAMPLER_GAP = 0.1  # nats a token; bfloat16 alone gives about 0.02
+
+
+class RolloutWatch:
+    """Each warning is given once a run."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+        self._constant: dict[str, tuple[float | None, int]] = {}
+
+    def warn(self, key: str, message: str) -> None:
+        if key not in self._given:
+            self._given.add(key)
+            logger.warning(message)
+
+    def see_rewards(self, groups: Sequence[Group]) -> None:
+        scores: dict[str, set[float | None]] = defaultdict(set)
+        for group in groups:
+            for completion in group.completions:
+                for name, score in completion.named_rewards.items():
+                    scores[name].add(score)
+        for name, seen in scores.items():
+            if len(seen) > 1:
+                self._constant.pop(name, None)
+                continue
+            (value,) = seen
+            earlier, steps = self._constant.get(name, (value, 0))
+            steps = steps + 1 if earlier == value else 1
+            self._constant[name] = (value, steps)
+            if steps >= _PATIENCE:
+                self.warn(
+                    f"constant {name}",
+                    f"The reward {name!r} has been constant, at {value}, for {steps} steps, so it "
+                    "teaches nothing. Check it against the completions in samples.jsonl.",
+                )
+
+    def see_step(self, record: dict[str, Any], batch: Batch) -> None:
+        if record.get("sampler_gap", 0) > _LARGEST_SAMPLER_GAP:
+            self.warn(
+                "gap",
+                f"The sampler's log-probs differ from the policy's by {record['sampler_gap']:.2f} "
+                "a token, so it may be sampling from stale weights. use_tis=True corrects small gaps.",
+            )
+        if not batch.mask.any():
+            self.warn(
+                "untrained",
+                f"Step {record['step']} trained on nothing: every completion had no reward, or was "
+                "left out by apply_overlong_filtering (raise max_completion_length) or "
+                "zero_variance_filter.",
+            )
