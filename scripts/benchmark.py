@@ -27,13 +27,13 @@ LEARNING_RATE = 1e-5
 # The first entry of each workload is the fastest that a sweep has found.
 TRL_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "grpo": {
+        "micro-batch 1, static cache": {"micro_batch": 1, "cache_implementation": "static"},
         "micro-batch 1": {"micro_batch": 1},
         "micro-batch 2": {"micro_batch": 2},
         "micro-batch 1, continuous batching": {
             "micro_batch": 1,
             "use_transformers_continuous_batching": True,
         },
-        "micro-batch 1, static cache": {"micro_batch": 1, "cache_implementation": "static"},
     },
     "dpo": {
         "micro-batch 1": {"micro_batch": 1},

@@ -54,18 +54,28 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 def training_products(model: nn.Module, dtype: torch.dtype) -> Forwards:
-    """In float32 on a CPU, oneDNN uses AVX-512 on processors where the default library does not."""
+    forwards: dict[nn.Module, Product] = {}
+    module: Any
+    for module in model.modules():
+        if _is_simple_lora(module):
+            forwards[module] = partial(_lora_in_place, module)
+        # In float32, oneDNN uses AVX-512 on processors where the default library does not.
+        elif dtype == torch.float32 and _is_plain(module) and _suits_onednn(module.weight):
+            forwards[module] = partial(_linear_by_onednn, module)
+    return forwards
 
-    def forward(layer: Any, inputs: Tensor) -> Tensor:
-        return _OneDNNLinear.apply(inputs, layer.weight, layer.bias)
 
-    return {
-        module: partial(forward, module)
-        for module in model.modules()
-        if dtype == torch.float32
-        and _is_plain(module)
-        and _suits_onednn(module.get_parameter("weight"))
-    }
+def _linear_by_onednn(layer: Any, inputs: Tensor) -> Tensor:
+    return _OneDNNLinear.apply(inputs, layer.weight, layer.bias)
+
+
+def _lora_in_place(layer: Any, inputs: Tensor) -> Tensor:
+    """peft's forward makes three more tensors of the output's size."""
+    adapter, rows = layer.active_adapters[0], inputs.reshape(-1, inputs.shape[-1])
+    output = layer.base_layer(rows)
+    down, up = linear(rows, layer.lora_A[adapter].weight), layer.lora_B[adapter].weight
+    output.addmm_(down, up.to(output.dtype).t(), alpha=layer.scaling[adapter])
+    return output.view(*inputs.shape[:-1], -1)
 
 
 def decoding_products(model: nn.Module, dtype: torch.dtype) -> Forwards:

@@ -15,6 +15,7 @@ from rlhf.models.probe import autocast
 from rlhf.models.scorer import PolicyScorer
 from rlhf.rollouts.choosing import Row, extend
 from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
+from rlhf.runtime import memory
 from rlhf.types import Completion
 
 _PREFILL_TOKENS = 2048  # in one pass, which bounds the memory that a prefill takes
@@ -30,17 +31,19 @@ class BuiltinSampler:
         self, requests: Sequence[SampleRequest], settings: SamplingSettings
     ) -> list[Completion]:
         decode = self._decode if self.scorer.plan.packed else self._generate
+        memory.trim_heap()
         while True:
             rows = [Row(request) for request in requests]
             try:
                 if rows:
                     decode(deque(self._groups(rows)), settings)
                 return [row.completion() for row in rows]
-            except torch.OutOfMemoryError:
-                if self.batch_size == 1:
+            except (RuntimeError, MemoryError) as error:
+                if not memory.is_out_of_memory(error) or self.batch_size == 1:
                     raise
-                self.batch_size = max(1, min(self.batch_size, len(rows)) // 2)
-                logger.warning(f"Out of memory: sampler_batch_size is now {self.batch_size}.")
+            memory.release_all()
+            self.batch_size = max(1, min(self.batch_size, len(rows)) // 2)
+            logger.warning(f"Out of memory: sampler_batch_size is now {self.batch_size}.")
 
     def _groups(self, rows: list[Row]) -> Iterator[list[Row]]:
         for _, alike in groupby(rows, lambda row: row.request.prompt_ids):

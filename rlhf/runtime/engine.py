@@ -1,6 +1,5 @@
 """Running scorers over a batch: shared between processes, in passes that fit in memory."""
 
-import gc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from rlhf.console import logger
 from rlhf.errors import TrainingError
 from rlhf.models.scorer import Scorer
 from rlhf.models.weights import trainable
-from rlhf.runtime import optimizers
+from rlhf.runtime import memory, optimizers
 from rlhf.runtime.batching import plan_passes
 from rlhf.runtime.distributed import Cluster
 from rlhf.types import Batch, Loss, Metrics, TokenScores, present
@@ -134,15 +133,14 @@ class Engine:
 
     def _within_memory(self, run: Callable[[], Result]) -> Result:
         """Passes exchange nothing, so a process can start its own again without the others."""
+        memory.trim_heap()
         while True:
             try:
                 return run()
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if not memory.is_out_of_memory(error):
                     raise
-            gc.collect()  # outside the handler, whose traceback holds the activations
-            if torch.cuda.is_available():
-                torch.cuda.empty_cache()
+            memory.release_all()
             if self.pass_tokens == 1:
                 raise TrainingError(
                     "Out of memory with a single row in a pass. Set gradient_checkpointing=True, "
@@ -152,9 +150,3 @@ class Engine:
             logger.warning(
                 f"Out of memory: trying again with max_tokens_per_pass {self.pass_tokens}."
             )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
-    )
