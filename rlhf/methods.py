@@ -36,6 +36,20 @@ class Method:
     def configure(self, given: Any = None) -> TrainingConfig:
         return as_config(self.trainer.config_class, given, self.defaults)
 
+    def build(
+        self, model: Any, config: Any, reward_fn: Any, reward_model: Any, **arguments: Any
+    ) -> Trainer:
+        if self.is_online:
+            arguments |= {"reward_funcs": reward_fn, "reward_model": reward_model}
+        elif reward_fn is not None or reward_model is not None:
+            raise ConfigError(
+                f"{self.name} learns from the data's replies and would ignore a reward. "
+                "Remove it, or choose an online method such as grpo."
+            )
+        trainer = self.trainer(model, args=self.configure(config), **arguments)
+        trainer.method = self.name
+        return trainer
+
 
 _TOKEN_MEAN = {"loss_reduction": "token_mean"}
 _BUILT_IN = (

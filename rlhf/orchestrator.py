@@ -153,20 +153,10 @@ class RLHFOrchestrator:
     def _trainer(
         self, method: Method, config: Any, reward_fn: Any, reward_model: Any, **arguments: Any
     ) -> Trainer:
-        config = method.configure(config)
-        if method.is_online:
-            if reward_fn is None and reward_model is None and self._reward_model:
-                logger.info(f"The reward is the reward model in {self._reward_model}.")
-                reward_model = self._reward_model
-            arguments |= {"reward_funcs": reward_fn, "reward_model": reward_model}
-        elif reward_fn is not None or reward_model is not None:
-            raise ConfigError(
-                f"{method.name} learns from the data's replies and would ignore a reward. "
-                "Remove it, or choose an online method such as grpo."
-            )
-        trainer = method.trainer(self._policy, args=config, **arguments)
-        trainer.method = method.name
-        return trainer
+        if method.is_online and reward_fn is None and reward_model is None and self._reward_model:
+            logger.info(f"The reward is the reward model in {self._reward_model}.")
+            reward_model = self._reward_model
+        return method.build(self._policy, config, reward_fn, reward_model, **arguments)
 
 
 def _owner_of(config: Any) -> Method | None:

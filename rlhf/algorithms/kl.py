@@ -16,7 +16,7 @@ _ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
     "k1": lambda log_ratio: log_ratio,
     "k2": lambda log_ratio: log_ratio.square() / 2,
     "k3": _k3,
-    "abs": lambda log_ratio: log_ratio.abs(),
+    "abs": masked.magnitude,
 }
 
 

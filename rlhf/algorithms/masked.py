@@ -39,5 +39,11 @@ def on_last_token(outcomes: Tensor, mask: Tensor) -> Tensor:
     return select(outcomes[:, None], mask.bool() & (counts == counts[:, -1:]))
 
 
+def magnitude(gap: Tensor) -> Tensor:
+    """abs, with no gradient where two passes differ only by rounding and the sign is chance."""
+    is_rounding = gap.abs() < 400 * torch.finfo(gap.dtype).eps
+    return torch.where(is_rounding, gap.detach(), gap).abs()
+
+
 def at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -195,6 +195,6 @@ def choose_kl_cov(
 def kl_cov(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, config: Any, selected: Tensor
 ) -> TokenLoss:
-    penalty = config.kl_cov.ppo_kl_coef * (log_probs - old_log_probs).abs()
+    penalty = config.kl_cov.ppo_kl_coef * masked.magnitude(log_probs - old_log_probs)
     loss = -ratio(log_probs, old_log_probs) * advantages + masked.select(penalty, selected)
     return loss, torch.zeros(())

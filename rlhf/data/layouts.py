@@ -171,7 +171,8 @@ def recognise(
         prompt=prompt,
         replies=replies,
         label=label if is_labelled and len(replies) < 2 else None,
-        as_chat=as_chat,
+        # UltraFeedback's prompt is a string, and only its replies show that it is a chat.
+        as_chat=as_chat or any(isinstance(row.get(side), list | dict) for side in pair),
         transcripts=bool(replies) and not prompt and is_transcript(row.get(replies[0])),
     )
 

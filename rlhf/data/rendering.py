@@ -80,7 +80,7 @@ class Renderer:
     ) -> str:
         self.ensure_template()
         names = [call["function"]["name"] for one in messages for call in one.get("tool_calls", ())]
-        problem = "it leaves out tool calls. Use a model whose template has them"
+        problem = None
         for spelling in (messages, _as_openai(messages)) if names else (messages,):
             try:
                 text: str = self.tokenizer.apply_chat_template(
@@ -92,10 +92,11 @@ class Renderer:
                     **self.variables,
                 )
             except (TemplateError, TypeError, ValueError, KeyError, IndexError) as error:
-                problem = str(error).rstrip(".")
+                problem = problem or str(error).rstrip(".")
                 continue
             if all(name in text for name in names):
                 return text
+            problem = "it leaves out tool calls. Use a model whose template has them"
         raise RowError(f"the model's chat template cannot write this conversation: {problem}.")
 
     def with_replies(self, prompt: list[Message], reply: list[Message], tools: Any) -> Rendered:

@@ -45,13 +45,13 @@ class Policy:
         self.peft_config = peft_config
         self.model: Any = None
         self.origin: Origin | None = None
-        self._given_tokenizer = tokenizer
+        self.given_tokenizer = tokenizer
         self._plan: Plan | None = None
         self._saves_embeddings: bool | str = False
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.source.load_tokenizer(self._given_tokenizer)
+        return self.source.load_tokenizer(self.given_tokenizer)
 
     @property
     def uses_adapter(self) -> bool:

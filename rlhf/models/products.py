@@ -1,5 +1,6 @@
 """Faster ways to apply linear layers. None of them writes to the model's weights."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,11 @@ from rlhf.models.patching import Forwards
 Product = Callable[[Tensor], Tensor]
 
 _SMALLEST_ONEDNN_WEIGHT = 2**16  # below this, the call costs more than the product
+
+# oneDNN and torch each keep up to 1,024 compiled kernels, 0.7 MB apiece, and every pass has a new
+# length. They read these settings on first use.
+for _setting in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_setting, "32")
 
 
 def _suits_onednn(weight: Tensor) -> bool:

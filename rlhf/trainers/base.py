@@ -73,7 +73,7 @@ class Trainer:
                 "model. To use it as the reward, pass it as reward_model."
             )
         self._plan: Plan | None = None
-        self.sources = {"data": train_dataset, "eval_data": eval_dataset}
+        self.sources: dict[str, Any] = {"data": train_dataset, "eval_data": eval_dataset}
         self.train_data = None if train_dataset is None else self.read(train_dataset, training=True)
         self.eval_data = None if eval_dataset is None else self.read(eval_dataset)
 
@@ -211,12 +211,11 @@ class Trainer:
 
     def recipe(self) -> Mapping[str, Any]:
         """The entries of config.yaml that are not config fields."""
-        named = {
-            key: os.path.abspath(one) if os.path.exists(one) else os.fspath(one)  # noqa: PTH100, PTH110
-            for key, one in self.sources.items()
-            if isinstance(one, str | os.PathLike)
+        named = {key: _as_entry(value) for key, value in self.sources.items()}
+        named["tokenizer"] = _as_entry(self.policy.given_tokenizer)
+        return {"method": self.method, "model": self.policy.source.name} | {
+            key: value for key, value in named.items() if value
         }
-        return {"method": self.method, "model": self.policy.source.name, **named}
 
     def write_model(self, folder: Path) -> None:
         self.policy.save(folder)
@@ -247,3 +246,12 @@ class Trainer:
 
     def assess(self, data: TrainingData) -> Evaluation:
         raise NotImplementedError
+
+
+def _as_entry(source: Any) -> Any:
+    """A name or an absolute path, for config.yaml. Objects in memory have none."""
+    if isinstance(source, tuple):
+        return [_as_entry(one) for one in source]
+    if not isinstance(source, str | os.PathLike):
+        return None
+    return str(Path(source).resolve()) if Path(source).exists() else os.fspath(source)

@@ -197,7 +197,7 @@ class OnlineTrainer(Trainer):
         config, groups = self.args, batch.group_rows()
         size = min(config.mini_batch_size or len(batch), len(batch))
         lots = seeds.generator(config.seed, self.step, "minibatches")
-        for _ in range(config.ppo_epochs):
+        for epoch in range(config.ppo_epochs):
             # Groups are shuffled whole, so that a minibatch's rows still share their prompts.
             order = [
                 row
@@ -211,7 +211,10 @@ class OnlineTrainer(Trainer):
                     rows = shaping.prioritized_rows(
                         present(batch.advantages), batch.mask, len(rows), temperature, lots
                     )
-                yield self.weigh(batch[rows], lots)
+                minibatch = batch[rows]
+                if epoch == start == 0:  # still the old policy, so the ratio is exactly 1
+                    minibatch.old_log_probs = None
+                yield self.weigh(minibatch, lots)
 
     def weigh(self, batch: Batch, lots: torch.Generator) -> Batch:
         """Everything that depends on the whole minibatch, so that no split can change it."""

@@ -29,7 +29,7 @@ class PolicyObjective:
 
     def __call__(self, batch: Batch, scores: TokenScores) -> Loss:
         log_probs, weights = present(scores.log_probs), present(batch.weights)
-        # A single update on fresh samples is at the old policy, so no pass for it was needed.
+        # A step's first update is at the old policy, so it needs no pass of its own for that.
         old_log_probs = log_probs.detach() if batch.old_log_probs is None else batch.old_log_probs
         loss, clip_fraction = weighted_policy_loss(
             log_probs,

@@ -72,8 +72,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _address(hook: Any) -> str:
-    """What `--reward` takes. What has no address gets one that fails, so no rerun goes without it."""
-    if address := getattr(hook, "address", None):
+    """What `--reward` takes. A hook with no address gets one that fails, so no rerun omits it."""
+    if address := getattr(hook, "rlhf_address", None):
         return str(address)
     if not inspect.isfunction(hook):
         return f"<{hook.name if isinstance(hook, Reward) else type(hook).__name__}>"

@@ -49,7 +49,8 @@ class RolloutWatch:
             self.warn(
                 "gap",
                 f"The sampler's log-probs differ from the policy's by {record['sampler_gap']:.2f} "
-                "a token, so it may be sampling from stale weights. use_tis=True corrects small gaps.",
+                "a token, so it may be sampling from stale weights. "
+                "use_tis=True corrects small gaps.",
             )
         if not batch.mask.any():
             self.warn(

@@ -1,0 +1,16 @@
+"""DAPO on maths problems: groups that teach nothing are sampled again."""
+
+from options import LORA, parse_options
+
+from rlhf import DAPOConfig, RLHFOrchestrator
+
+SETTINGS = {"batch_size": 2, "group_size": 16, "max_completion_length": 256}
+
+options = parse_options(__doc__)
+RLHFOrchestrator(options.model, peft_config=LORA).run_policy_optimization(
+    "dapo",
+    options.data,
+    DAPOConfig(**SETTINGS | options.overrides),
+    eval_data=options.eval_data,
+    resume_from_checkpoint=options.resume,
+)

@@ -1,0 +1,28 @@
+"""The flags that every recipe takes."""
+
+import argparse
+
+import yaml
+from peft import LoraConfig
+
+LORA = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+
+
+def parse_options(description: str | None) -> argparse.Namespace:
+    """`options.overrides` holds the config fields that were given."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", required=True, help="a file, a pattern or a hub name")
+    parser.add_argument("--eval-data")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--output-dir")
+    parser.add_argument("--max-steps", type=int)
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=VALUE", help="config fields")
+    options = parser.parse_args()
+    options.overrides = {"output_dir": options.output_dir, "max_steps": options.max_steps}
+    for name, _, text in (entry.partition("=") for entry in options.set):
+        try:
+            options.overrides[name] = float(text)
+        except ValueError:
+            options.overrides[name] = yaml.safe_load(text)
+    return options

@@ -1,0 +1,27 @@
+"""The classic recipe from one set of pairs: SFT, then a reward model, then PPO against it."""
+
+from options import LORA, parse_options
+
+from rlhf import PPOConfig, RewardConfig, RLHFOrchestrator, SFTConfig
+
+options = parse_options(__doc__)
+folder = options.output_dir or "runs/sft-reward-ppo"
+shared = {"eval_data": options.eval_data, "resume_from_checkpoint": options.resume}
+
+
+def stage(name: str, **settings: object) -> dict[str, object]:
+    return {"batch_size": 16, **settings, **options.overrides, "output_dir": f"{folder}/{name}"}
+
+
+orchestrator = RLHFOrchestrator(options.model, peft_config=LORA)
+orchestrator.run_sft(options.data, SFTConfig(**stage("sft")), **shared)
+reward = orchestrator.run_reward_model_training(
+    options.data, RewardConfig(**stage("reward")), **shared
+)
+orchestrator.run_policy_optimization(
+    "ppo",
+    options.data,
+    PPOConfig(**stage("ppo", max_completion_length=48, whiten_rewards=True)),
+    reward_model=reward.output_dir,
+    **shared,
+)

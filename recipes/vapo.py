@@ -1,0 +1,16 @@
+"""VAPO on maths problems. The critic is a second adapter, warmed up before the policy moves."""
+
+from options import LORA, parse_options
+
+from rlhf import RLHFOrchestrator, VAPOConfig
+
+SETTINGS = {"batch_size": 2, "max_completion_length": 256, "critic_warmup_steps": 10}
+
+options = parse_options(__doc__)
+RLHFOrchestrator(options.model, peft_config=LORA).run_policy_optimization(
+    "vapo",
+    options.data,
+    VAPOConfig(**SETTINGS | options.overrides),
+    eval_data=options.eval_data,
+    resume_from_checkpoint=options.resume,
+)

@@ -1,0 +1,79 @@
+"""`rlhf check`: the data as training would see it, and the memory that it would take."""
+
+import os
+import sys
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from rlhf.console import printable
+from rlhf.data.dataset import TrainingData
+from rlhf.trainers.base import Trainer
+from rlhf.trainers.memory_estimate import estimate_memory
+
+_PERCENTILES = (0, 50, 90, 99, 100)
+_SHOWN_CHARACTERS = 1500
+
+
+def describe_run(trainer: Trainer) -> str:
+    data: Any = trainer.train_data
+    prompts = pc.list_value_length(data.groups["prompt_ids"]).to_numpy()
+    replies = pc.list_value_length(pc.list_flatten(data.groups["ids"])).to_numpy()
+    lengths = {"prompt": prompts, "reply": replies} if len(replies) else {"prompt": prompts}
+    lines = [printable(data.describe())]
+    if not data.summary.dropped:
+        lines.append("Nothing would be dropped.")
+    lines += ["", "Tokens      min  median     90%     99%     max  (percentiles)"]
+    for name, values in lengths.items():
+        lines.append(
+            f"{name:<7}" + "".join(f"{one:8.0f}" for one in np.percentile(values, _PERCENTILES))
+        )
+
+    if len(replies):
+        longest = int((prompts + replies.reshape(len(prompts), -1).sum(1)).max())
+    else:
+        longest = int(prompts.max()) + trainer.args.max_completion_length
+    parts = estimate_memory(trainer, longest)
+    breakdown = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items() if size)
+    return "\n".join(
+        [
+            *lines,
+            "",
+            *_example(data, trainer.processing_class),
+            "",
+            f"Memory estimate: about {sum(parts.values()) / 1e9:.1f} GB a process ({breakdown}).",
+            f"{trainer.method} would take {trainer.total_steps:,} steps "
+            f"of {trainer.args.batch_size} rows.",
+        ]
+    )
+
+
+def _example(data: TrainingData, tokenizer: Any) -> list[str]:
+    has_colour = sys.stdout.isatty() and "NO_COLOR" not in os.environ
+    opening, closing = ("\x1b[7m[[", "]]\x1b[0m") if has_colour else ("[[", "]]")
+
+    def text(ids: list[int]) -> str:
+        shown = printable(tokenizer.decode(ids))
+        half = _SHOWN_CHARACTERS // 2
+        return shown if len(shown) <= 2 * half else f"{shown[:half]} (...) {shown[-half:]}"
+
+    group = data[0]
+    where = printable(data.table.where(group.source_index))
+    lines = [f"Example ({where}), with the trained tokens in {opening}brackets{closing}:"]
+    if not group.completions:
+        return [*lines, f"{text(group.prompt_ids)}{opening}the sampled completion{closing}"]
+    for side, completion in zip(("chosen", "rejected"), group.completions, strict=False):
+        if len(group.completions) == 2:
+            lines.append(f"--- {side}")
+        elif completion.desirable is not None:
+            lines.append(f"--- {'desirable' if completion.desirable else 'undesirable'}")
+        line = text(group.prompt_ids)
+        for is_trained, run in groupby(
+            zip(completion.ids, completion.mask, strict=True), lambda pair: pair[1]
+        ):
+            stretch = text([token for token, _ in run])
+            line += f"{opening}{stretch}{closing}" if is_trained else stretch
+        lines.append(line)
+    return lines

@@ -1,0 +1,62 @@
+"""Loading the hooks and plug-ins that a user names on the command line."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlhf.errors import ConfigError, RLHFError, suggest
+
+
+def load_module(name: str) -> ModuleType:
+    """A Python file, or an importable module."""
+    is_file = name.endswith(".py")
+    if is_file and not Path(name).expanduser().is_file():
+        raise ConfigError(f"There is no file {name}.")
+    try:
+        if is_file:
+            return _run_file(Path(name).expanduser().resolve())
+        sys.path.append(str(Path.cwd()))
+        return importlib.import_module(name)
+    except RLHFError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [
+            one for one in frames if one.filename != __file__ and "importlib" not in one.filename
+        ]
+        trace = "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)])
+        raise ConfigError(f"Cannot load {name}:\n{trace.rstrip()}") from error
+
+
+@cache
+def _run_file(path: Path) -> ModuleType:
+    # Under a name of its own, so that a user's random.py does not replace the real one.
+    name = f"rlhf_user_{len(sys.modules)}_{path.stem}"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_hook(address: str) -> Any:
+    place, _, name = str(address).rpartition(":")
+    if not place or "<" in name:
+        raise ConfigError(
+            f"Cannot load the reward {address}. Give it as FILE.py:NAME or MODULE:NAME, with NAME "
+            "defined at the top level."
+        )
+    module = load_module(place)
+    if not hasattr(module, name):
+        names = [one for one, value in vars(module).items() if callable(value) and one[0] != "_"]
+        raise ConfigError(f"{place} has no {name!r}. {suggest(name, names)}")
+    hook = getattr(module, name)
+    with suppress(AttributeError):  # so that the run's config.yaml can name it again
+        hook.rlhf_address = f"{module.__file__ if place.endswith('.py') else place}:{name}"
+    return hook

@@ -1,0 +1,71 @@
+"""Roughly how much memory a run takes, from the model's config alone."""
+
+import copy
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from transformers import AutoModelForCausalLM
+
+from rlhf.models.loading import quiet_transformers
+from rlhf.models.weights import choose_dtype
+from rlhf.trainers.base import Trainer
+
+_LIBRARIES = 0.6e9
+
+
+def estimate_memory(trainer: Trainer, longest_row: int) -> dict[str, float]:
+    """Bytes by purpose. Sampling and training take turns, so only the larger of the two counts."""
+    config, source = trainer.args, trainer.policy.source
+    frozen, trained = _weight_counts(trainer)
+    size = choose_dtype(trainer.bf16, trainer.cluster.device, source.loaded).itemsize
+    learners = 2 if getattr(config, "has_critic", False) else 1
+    copies = learners + trainer.needs_reference + (trainer.trained_part != "policy")
+
+    text: Any = source.config.get_text_config()
+    width, layers = text.hidden_size, text.num_hidden_layers
+    inner = getattr(text, "intermediate_size", None) or 4 * width
+    layer_activations = (8 * width + 4 * inner) * size
+    kept = (
+        layers * width * size + layer_activations
+        if config.gradient_checkpointing
+        else layers * layer_activations
+    )
+    passes = max(trainer.engine.pass_tokens, longest_row) * kept * 1.3  # with the allocator's waste
+    cache = 0.0
+    if trainer.need == "prompts":
+        heads = text.num_attention_heads
+        head_size = getattr(text, "head_dim", None) or width // heads
+        token = (
+            2 * layers * (getattr(text, "num_key_value_heads", None) or heads) * head_size * size
+        )
+        cache = (
+            min(config.sampler_batch_size, config.batch_size * config.group_size)
+            * longest_row
+            * token
+        )
+        if trainer.cluster.device.type == "cpu":  # a copy of the weights, laid out for decoding
+            cache += (frozen + trained) * size
+    return {
+        "libraries": _LIBRARIES,
+        "weights": frozen * size + copies * trained * 4,
+        "gradients and optimizer": learners * trained * (4 if config.optim == "sgd" else 12),
+        "activations" if passes >= cache else "sampling": max(passes, cache),
+    }
+
+
+def _weight_counts(trainer: Trainer) -> tuple[int, int]:
+    policy = trainer.policy
+    with torch.device("meta"), quiet_transformers():
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(policy.source.config), trust_remote_code=policy.source.trust_remote_code
+        )
+        if adapter := copy.deepcopy(policy.source.adapter or policy.peft_config):
+            adapter.inference_mode, adapter.init_lora_weights, adapter.task_type = (
+                False,
+                False,
+                None,
+            )
+            model = get_peft_model(model, adapter)
+    trained = sum(one.numel() for one in model.parameters() if one.requires_grad)
+    return sum(one.numel() for one in model.parameters()) - trained, trained
