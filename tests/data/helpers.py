@@ -1,0 +1,39 @@
+from itertools import groupby
+
+from rlhf import DPOConfig
+from rlhf.data.dataset import TrainingData
+from rlhf.data.encoding import Encoder
+from tests.tiny import make_tokenizer
+
+TOKENIZER = make_tokenizer()
+
+
+def read(data, need="pairs", tokenizer=TOKENIZER, **fields):
+    config = DPOConfig(**fields)
+    encoder = Encoder(tokenizer, template_variables=config.chat_template_kwargs)
+    return TrainingData(data, need, encoder, config, config.max_length)
+
+
+def shown(data, need="pairs", tokenizer=TOKENIZER, **fields):
+    """Each row as text, with its trained tokens in «»; an undesirable row ends in 'x'."""
+    dataset, texts = read(data, need, tokenizer, **fields), []
+    for group in (dataset[index] for index in range(len(dataset))):
+        prompt = tokenizer.decode(group.prompt_ids)
+        for one in group.completions:
+            text = prompt
+            for is_trained, run in groupby(
+                zip(one.ids, one.mask, strict=True), lambda pair: pair[1]
+            ):
+                stretch = tokenizer.decode([token for token, _ in run])
+                text += f"«{stretch}»" if is_trained else stretch
+            texts.append(text + "x" * (one.desirable is False))
+        texts += [] if group.completions else [prompt]
+    return texts
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}

@@ -1,0 +1,164 @@
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from peft import get_peft_model
+from torch.testing import assert_close
+
+from rlhf.models.probe import probe
+from rlhf.models.scorer import PolicyScorer
+from rlhf.rollouts.builtin import BuiltinSampler
+from rlhf.rollouts.choosing import Row, extend
+from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
+from rlhf.types import Batch, Group, pad
+from tests.tiny import ARCHITECTURES, lora, make_model, same_weights, weights_of
+
+PROMPTS = [[5, 6, 7], [5, 6, 7], [9], [5, 6, 8, 9, 10, 11, 12, 13, 14], [20, 21], [20, 21], [30]]
+NO_STOP = frozenset()
+
+
+def sampler_of(model, batch_size=64, dtype=torch.float32, temperature=1.0):
+    return BuiltinSampler(model, PolicyScorer(model, probe(model, dtype), temperature), batch_size)
+
+
+def requests_of(limit=12):
+    return [SampleRequest(prompt, limit - number, number) for number, prompt in enumerate(PROMPTS)]
+
+
+def scored(sampler, completions):
+    groups = [Group(prompt, [one]) for prompt, one in zip(PROMPTS, completions, strict=True)]
+    with torch.no_grad():
+        return sampler.scorer(Batch.of(groups)).log_probs
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_output_equals_generate(architecture):
+    model, stops = make_model(architecture), list(range(0, 272, 13))
+    expected = [
+        model.generate(
+            torch.tensor([one.prompt_ids]),
+            attention_mask=torch.ones(1, len(one.prompt_ids)).long(),
+            do_sample=False,
+            max_new_tokens=one.max_tokens,
+            eos_token_id=stops,
+        )[0, len(one.prompt_ids) :].tolist()
+        for one in requests_of()
+    ]
+    found = sampler_of(model, batch_size=3).sample(
+        requests_of(), SamplingSettings(frozenset(stops), 0.0)
+    )
+    assert [one.ids for one in found] == expected
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "mistral", "bloom", "lfm2"])
+@pytest.mark.parametrize("truncation", [{}, {"top_k": 5, "top_p": 0.8}], ids=str)
+def test_log_probs_equal_the_scorers(architecture, truncation):
+    sampler = sampler_of(make_model(architecture), batch_size=4, temperature=0.7)
+    # Long enough that the cache must grow.
+    found = sampler.sample(requests_of(80), SamplingSettings(NO_STOP, 0.7, **truncation))
+    assert_close(pad([one.log_probs for one in found]), scored(sampler, found), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"use_dora": True}, {"target_modules": ["v_proj", "lm_head"]}], ids=str
+)
+def test_it_samples_from_the_adapter_as_it_is_now(changes):
+    base = make_model(
+        hidden_size=256, intermediate_size=256, num_hidden_layers=1, initializer_range=0.05
+    )
+    model = get_peft_model(base, lora(**changes)).get_base_model()
+    sampler, seen = sampler_of(model), []
+    for _ in range(2):
+        found = sampler.sample(requests_of(), SamplingSettings(NO_STOP))
+        assert_close(
+            pad([one.log_probs for one in found]), scored(sampler, found), atol=2e-4, rtol=0
+        )
+        seen.append([one.ids for one in found])
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data.normal_(std=0.1)
+    assert seen[0] != seen[1]
+
+
+def test_a_bfloat16_base_is_untouched_by_100_rollouts():
+    model = get_peft_model(make_model().bfloat16(), lora(init_lora_weights=False)).get_base_model()
+    before, sampler = weights_of(model), sampler_of(model, dtype=torch.bfloat16)
+    for seed in range(100):
+        assert sampler.sample([SampleRequest([5], 1, seed)], SamplingSettings(NO_STOP))[0].ids
+    assert same_weights(weights_of(model), before)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_the_checkpoints_generation_config_is_ignored_and_kept(architecture):
+    model = make_model(architecture, vocab_size=8)
+    model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)
+    before, prompt = copy.deepcopy(model.generation_config), [3, 4, 5]
+    expected = model(input_ids=torch.tensor([prompt])).logits[0, -1].softmax(-1).detach()
+    found = sampler_of(model, 4000).sample(
+        [SampleRequest(prompt, 1, seed) for seed in range(4000)], SamplingSettings(NO_STOP)
+    )
+    counts = Counter(one.ids[0] for one in found)
+    assert_close(
+        torch.tensor([counts[token] / 4000 for token in range(8)]), expected, atol=0.025, rtol=0
+    )
+    assert model.generation_config == before
+
+
+@pytest.mark.parametrize(("temperature", "log_prob"), [(1.0, -0.4076), (0.5, -0.1429)])
+def test_log_probs_are_tempered_and_not_truncated(temperature, log_prob):
+    row = Row(SampleRequest([1], 1, 0))
+    extend([row], torch.tensor([[2.0, 1.0, 0.0]]), SamplingSettings(NO_STOP, temperature, top_k=1))
+    assert (row.ids, row.log_probs) == ([0], [pytest.approx(log_prob, abs=1e-4)])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"top_k": 2}, [0, 0.625, 0.375, 0]),
+        ({"top_p": 0.85}, [0.15 / 0.95, 0.5 / 0.95, 0.3 / 0.95, 0]),
+    ],
+)
+def test_top_k_and_top_p_renormalize(options, expected):
+    rows = [Row(SampleRequest([1], 1, seed)) for seed in range(4000)]
+    extend(
+        rows,
+        torch.tensor([0.15, 0.5, 0.3, 0.05]).log().expand(4000, -1),
+        SamplingSettings(NO_STOP, **options),
+    )
+    counts = Counter(row.ids[0] for row in rows)
+    assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
+    assert counts[3] == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "last", "truncated"), [(5, 106, False), (2, 106, False), (2, 8, True)]
+)
+def test_any_stop_id_finishes_a_row_even_in_the_last_slot(limit, last, truncated):
+    row = Row(SampleRequest([1], limit, 0))
+    for token in (7, last):
+        assert not row.is_finished
+        extend([row], torch.eye(200)[[token]] * 99, SamplingSettings(frozenset({1, 106})))
+    assert row.is_finished
+    assert (row.completion().ids, row.completion().truncated) == ([7, last], truncated)
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
+    model, settings = make_model(), SamplingSettings(frozenset(range(30)))
+    together = [one.ids for one in sampler_of(model).sample(requests_of(), settings)]
+    assert [
+        one.ids for one in sampler_of(model, batch_size=1).sample(requests_of(), settings)
+    ] == together
+    assert together[0] != together[1]
+
+
+def test_a_prompt_is_computed_once_and_finished_rows_not_at_all():
+    model, counted = make_model(), []
+    sampler = sampler_of(model)
+    model.model.embed_tokens.register_forward_hook(
+        lambda _, inputs, __: counted.append(inputs[0].numel())
+    )
+    requests = [SampleRequest(list(range(40, 60)), 30, seed) for seed in range(8)]
+    found = sampler.sample(requests, SamplingSettings(frozenset(range(30))))
+    assert len({len(one.ids) for one in found}) > 2
+    assert sum(counted) == 20 + sum(len(one.ids) - 1 for one in found)

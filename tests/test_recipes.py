@@ -1,0 +1,86 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from rlhf.algorithms.registry import ESTIMATORS, POLICY_LOSSES
+from rlhf.methods import METHODS
+from tests.tiny import PAIRS, ROOT, read_lines, write_lines
+
+RECIPES = ROOT / "recipes"
+SUMS = [{"question": f"Half of {2 * number}?", "answer": f"#### {number}"} for number in range(8)]
+SHORT = [
+    "--set",
+    "max_completion_length=24",
+    "batch_size=8",
+    "group_size=16",
+    "apply_overlong_filtering=false",
+]
+
+
+def run_recipe(monkeypatch, name, *arguments):
+    monkeypatch.syspath_prepend(RECIPES)
+    monkeypatch.setattr(sys, "argv", [name, "--output-dir", "run", "--max-steps", "1", *arguments])
+    runpy.run_path(str(RECIPES / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["dpo", "ipo", "simpo", "kto", "grpo", "dapo", "vapo", "ppo", "reinforce", "sft_reward_ppo"],
+)
+def test_recipe(name, model_folder, monkeypatch):
+    is_online = name in METHODS.entries and METHODS[name].is_online
+    data = write_lines("data.jsonl", SUMS if is_online else PAIRS)
+    run_recipe(monkeypatch, name, "--model", model_folder, "--data", data, *SHORT * is_online)
+    folder = Path("run/ppo" if name == "sft_reward_ppo" else "run")
+    assert (
+        len(read_lines(folder / "metrics.jsonl")) == 1
+        and (folder / "adapter_model.safetensors").exists()
+    )
+
+
+def test_quickstart(model_folder, monkeypatch, capsys):
+    run_recipe(monkeypatch, "quickstart", "--model", model_folder)
+    output = capsys.readouterr().out
+    assert (
+        "Before: 0% of 100 held-out sums" in output
+        and "answer briefly" in output
+        and output.count("What is") == 8
+    )
+    assert AutoTokenizer.from_pretrained("run").chat_template
+
+
+def test_the_quickstarts_held_out_sums_are_unseen_in_either_order():
+    train, held_out = runpy.run_path(str(RECIPES / "quickstart.py"))["make_sums"]()
+
+    def operands(rows):
+        return {tuple(sorted(re.findall(r"\d+", row["prompt"][0]["content"]))) for row in rows}
+
+    assert len(operands(held_out)) == 100 and not operands(train) & operands(held_out)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_the_python_examples_in_the_docs_run(page, model_folder, monkeypatch):
+    """On a tiny model, for two steps. A page's examples run in order and share their names."""
+    for registry in (ESTIMATORS, POLICY_LOSSES, METHODS):
+        monkeypatch.setattr(registry, "entries", dict(registry.entries))
+    monkeypatch.setattr("rlhf.trainers.base.Trainer.total_steps", 2)
+    write_lines("pairs.jsonl", PAIRS)
+    write_lines("sums.jsonl", SUMS)
+    text, names = page.read_text(), {"__name__": "example"}
+    for example in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(
+            compile(
+                example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder),
+                page.name,
+                "exec",
+            ),
+            names,
+        )
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
