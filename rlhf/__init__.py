@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rlhf.methods import register_method
     from rlhf.orchestrator import RLHFOrchestrator
     from rlhf.rewards.hooks import Reward
+    from rlhf.rollouts.environments import Environment
     from rlhf.trainers.kto import KTOTrainer
     from rlhf.trainers.policy_gradient import (
         DAPOTrainer,
@@ -44,6 +45,7 @@ _EXPORTS = {
     "methods": "register_method",
     "orchestrator": "RLHFOrchestrator",
     "rewards.hooks": "Reward",
+    "rollouts.environments": "Environment",
     "trainers.kto": "KTOTrainer",
     "trainers.policy_gradient": "DAPOTrainer GRPOTrainer PPOTrainer REINFORCETrainer VAPOTrainer",
     "trainers.preference": "DPOTrainer IPOTrainer SimPOTrainer",
@@ -58,6 +60,7 @@ __all__ = [
     "DAPOTrainer",
     "DPOConfig",
     "DPOTrainer",
+    "Environment",
     "GRPOConfig",
     "GRPOTrainer",
     "IPOConfig",

@@ -1,8 +1,11 @@
 """What the library says to the person running it."""
 
 import logging
+import os
 import re
 import sys
+import traceback
+from pathlib import Path
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -16,6 +19,15 @@ def printable(text: str) -> str:
 def excerpt(value: object, limit: int = 80) -> str:
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback without our own frames and the import machinery's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (f"{Path(__file__).parent}{os.sep}", "<frozen importlib")
+    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+    lines = [*traceback.format_list(theirs), *traceback.format_exception_only(error)]
+    return ("Traceback (most recent call last):\n" * bool(theirs) + "".join(lines)).rstrip()
 
 
 class _Printable(logging.Filter):

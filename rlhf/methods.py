@@ -37,15 +37,16 @@ class Method:
         return as_config(self.trainer.config_class, given, self.defaults)
 
     def build(
-        self, model: Any, config: Any, reward_fn: Any, reward_model: Any, **arguments: Any
+        self, model: Any, config: Any, online: Mapping[str, Any], **arguments: Any
     ) -> Trainer:
-        if self.is_online:
-            arguments |= {"reward_funcs": reward_fn, "reward_model": reward_model}
-        elif reward_fn is not None or reward_model is not None:
+        """`online` holds the arguments that only online methods take."""
+        given = {name: value for name, value in online.items() if value is not None}
+        if given and not self.is_online:
             raise ConfigError(
-                f"{self.name} learns from the data's replies and would ignore a reward. "
-                "Remove it, or choose an online method such as grpo."
+                f"{self.name} learns from the data's replies and would ignore a reward, tools or "
+                "an environment. Remove them, or choose an online method such as grpo."
             )
+        arguments |= given
         trainer = self.trainer(model, args=self.configure(config), **arguments)
         trainer.method = self.name
         return trainer

@@ -9,7 +9,6 @@ from rlhf.methods import METHODS, Method
 from rlhf.models.policy import Policy
 from rlhf.runtime.distributed import Cluster
 from rlhf.runtime.run_folder import Resume
-from rlhf.trainers.base import Trainer
 from rlhf.types import Metrics, TrainingResult
 
 
@@ -49,6 +48,8 @@ class RLHFOrchestrator:
         reward_model: Any = None,
         callbacks: Sequence[Any] | None = None,
         resume_from_checkpoint: Resume = None,
+        environment: Any = None,
+        tools: Sequence[Any] | None = None,
     ) -> TrainingResult:
         """Train the policy with a preference or online method.
 
@@ -57,23 +58,18 @@ class RLHFOrchestrator:
         orchestrator has trained, or else checks completions against the answer column.
         """
         chosen = METHODS[method]
-        trainer = self._trainer(
-            chosen,
+        online = self._online(chosen, reward_fn, reward_model, environment, tools)
+        trainer = chosen.build(
+            self._policy,
             config,
-            reward_fn,
-            reward_model,
+            online,
             train_dataset=data,
             eval_dataset=eval_data,
             callbacks=callbacks,
         )
         result = trainer.train(resume_from_checkpoint)
         if trainer.trained_part == "policy":
-            self._last = {
-                "method": chosen,
-                "config": trainer.args,
-                "reward_fn": reward_fn,
-                "reward_model": reward_model,
-            }
+            self._last = {"method": chosen, "config": trainer.args, "online": online}
         else:
             self._reward_model = result.output_dir
         return result
@@ -124,13 +120,15 @@ class RLHFOrchestrator:
         method: str | None = None,
         config: Any = None,
         reward_model: Any = None,
+        environment: Any = None,
+        tools: Sequence[Any] | None = None,
     ) -> Metrics:
         """Score the current policy as `method` would on held-out data.
 
         What is left out is taken from the last stage. Before any stage, the default is one greedy
         completion a prompt, scored by the reward.
         """
-        has_reward = reward_fn is not None or reward_model is not None
+        has_reward = any(one is not None for one in (reward_fn, reward_model, environment, tools))
         last = self._last
         if method is not None:
             chosen = METHODS[method]
@@ -144,19 +142,24 @@ class RLHFOrchestrator:
             raise ConfigError(
                 "evaluate scores the policy. Give a reward model eval_data as it trains."
             )
+        online = self._online(chosen, reward_fn, reward_model, environment, tools)
         if last.get("method") is chosen:
-            config = config or last["config"]
-            if not has_reward:
-                reward_fn, reward_model = last["reward_fn"], last["reward_model"]
-        return self._trainer(chosen, config, reward_fn, reward_model, eval_dataset=data).evaluate()
+            config, online = config or last["config"], online if has_reward else last["online"]
+        return chosen.build(self._policy, config, online, eval_dataset=data).evaluate()
 
-    def _trainer(
-        self, method: Method, config: Any, reward_fn: Any, reward_model: Any, **arguments: Any
-    ) -> Trainer:
-        if method.is_online and reward_fn is None and reward_model is None and self._reward_model:
+    def _online(
+        self, method: Method, reward_fn: Any, reward_model: Any, environment: Any, tools: Any
+    ) -> dict[str, Any]:
+        has_none = reward_fn is None and reward_model is None and environment is None
+        if method.is_online and has_none and self._reward_model:
             logger.info(f"The reward is the reward model in {self._reward_model}.")
             reward_model = self._reward_model
-        return method.build(self._policy, config, reward_fn, reward_model, **arguments)
+        return {
+            "reward_funcs": reward_fn,
+            "reward_model": reward_model,
+            "environment": environment,
+            "tools": tools,
+        }
 
 
 def _owner_of(config: Any) -> Method | None:

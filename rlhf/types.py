@@ -21,6 +21,7 @@ class Completion:
     log_probs: list[float] | None = None
     entropy: float | None = None
     truncated: bool = False
+    turns: int | None = None  # in an environment
     # Set by the rewards.
     text: str = ""
     reward: float | None = None  # the total, `token_rewards` included; None if none applied

@@ -29,3 +29,13 @@ def model_folder(tmp_path_factory):
     make_model().save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def reward_folder(model_folder, tmp_path_factory):
+    """A reward model trained from it."""
+    from rlhf import RLHFOrchestrator
+    from tests.tiny import PAIRS, small_run
+
+    config = small_run("reward_model", output_dir=tmp_path_factory.mktemp("reward"))["config"]
+    return RLHFOrchestrator(model_folder).run_reward_model_training(PAIRS, config).output_dir

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from rlhf.algorithms.registry import ESTIMATORS, POLICY_LOSSES
 from rlhf.methods import METHODS
-from tests.tiny import PAIRS, ROOT, read_lines, write_lines
+from tests.tiny import PAIRS, ROOT, needs_bubblewrap, read_lines, write_lines
 
 RECIPES = ROOT / "recipes"
 SUMS = [{"question": f"Half of {2 * number}?", "answer": f"#### {number}"} for number in range(8)]
@@ -40,6 +40,16 @@ def test_recipe(name, model_folder, monkeypatch):
         len(read_lines(folder / "metrics.jsonl")) == 1
         and (folder / "adapter_model.safetensors").exists()
     )
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["running_total", "sentiment_ppo", pytest.param("small_functions", marks=needs_bubblewrap)],
+)
+def test_recipe_that_makes_its_own_data(name, model_folder, reward_folder, monkeypatch):
+    monkeypatch.setenv("REWARD_MODEL", reward_folder)
+    run_recipe(monkeypatch, name, "--model", model_folder, "--set", "batch_size=2")
+    assert "eval_reward" in read_lines("run/metrics.jsonl")[0]
 
 
 def test_quickstart(model_folder, monkeypatch, capsys):

@@ -1,15 +1,18 @@
 """Tiny random models, tokenizers and data, and plain ways to compute what the library computes."""
 
 import json
+import shutil
 import string
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
+from rlhf.rewards.sandbox import why_no_bubblewrap
 from rlhf.types import Completion
 
 ROOT = Path(__file__).parents[1]
@@ -19,6 +22,8 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}{{ '<turn>' + m.role + '\n' + m.content + '</s>\n' }}{% endfor %}"
     "{{ '<turn>assistant\n' if add_generation_prompt }}"
 )
+_NO_BUBBLEWRAP = why_no_bubblewrap(shutil.which("bwrap"))
+needs_bubblewrap = pytest.mark.skipif(bool(_NO_BUBBLEWRAP), reason=str(_NO_BUBBLEWRAP))
 
 
 def make_tokenizer(*, adds_bos=False, template=CHAT_TEMPLATE, eos="</s>", specials=()):

@@ -31,7 +31,12 @@ def _trainer(request: RunFile) -> Trainer:
     run = request.run
     for plugin in _listed(run.get("plugin")):
         load_module(str(plugin))
-    hooks = [load_hook(address) for address in _listed(run.get("reward"))]
+    online = {
+        "reward_funcs": [load_hook(address) for address in _listed(run.get("reward"))] or None,
+        "reward_model": run.get("reward_model"),
+        "tools": [load_hook(address) for address in _listed(run.get("tools"))] or None,
+        "environment": load_hook(run["environment"]) if "environment" in run else None,
+    }
     if "method" not in run:
         raise ConfigError(f"Say which method to use with --method: {', '.join(METHODS.entries)}.")
     method = METHODS[run["method"]]
@@ -43,8 +48,7 @@ def _trainer(request: RunFile) -> Trainer:
             run.get("model"), run.get("tokenizer"), _lora(run["lora"]) if "lora" in run else None
         ),
         config,
-        hooks or None,
-        run.get("reward_model"),
+        online,
         train_dataset=run["data"],
         eval_dataset=run.get("eval_data"),
     )

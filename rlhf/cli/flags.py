@@ -64,6 +64,15 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="A sequence classifier.",
     )
+    _add(parser, "environment", metavar="FILE.py:NAME", help="A multi-turn environment's class.")
+    _add(
+        parser,
+        "tools",
+        action="extend",
+        nargs="+",
+        metavar="FILE.py:NAME",
+        help="Functions that the model may call.",
+    )
     _add(
         parser,
         "plugin",

@@ -3,13 +3,13 @@
 import importlib
 import importlib.util
 import sys
-import traceback
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rlhf.console import users_traceback
 from rlhf.errors import ConfigError, RLHFError, suggest
 
 
@@ -26,12 +26,7 @@ def load_module(name: str) -> ModuleType:
     except RLHFError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [
-            one for one in frames if one.filename != __file__ and "importlib" not in one.filename
-        ]
-        trace = "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)])
-        raise ConfigError(f"Cannot load {name}:\n{trace.rstrip()}") from error
+        raise ConfigError(f"Cannot load {name}:\n{users_traceback(error)}") from error
 
 
 @cache
@@ -49,7 +44,7 @@ def load_hook(address: str) -> Any:
     place, _, name = str(address).rpartition(":")
     if not place or "<" in name:
         raise ConfigError(
-            f"Cannot load the reward {address}. Give it as FILE.py:NAME or MODULE:NAME, with NAME "
+            f"Cannot load {address}. Give it as FILE.py:NAME or MODULE:NAME, with NAME "
             "defined at the top level."
         )
     module = load_module(place)

@@ -22,6 +22,8 @@ RUN_KEYS = (
     "eval_data",
     "reward",
     "reward_model",
+    "environment",
+    "tools",
     "lora",
     "plugin",
 )

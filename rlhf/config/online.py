@@ -78,6 +78,16 @@ class OnlineConfig(TrainingConfig):
     top_k: int | None = option(0, "Sample from this many tokens. 0: all.", at_least=0)
     sampler_batch_size: int = option(64, "Completions decoded at once a process.", at_least=1)
 
+    max_turns: int = option(
+        8, "Most turns of the model in an environment or with tools.", at_least=1
+    )
+    max_turn_length: int | None = option(
+        None, "Most tokens in one turn; max_completion_length bounds the episode.", at_least=1
+    )
+    tool_timeout: float = option(
+        30.0, "Seconds before a tool call becomes an error message.", above=0
+    )
+
     use_verifiable_rewards: bool = option(
         True, "With no other reward, check completions against the answer column."
     )

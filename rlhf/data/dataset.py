@@ -171,7 +171,7 @@ def _cache_key(work: Preparation) -> str | None:
         return None
     inputs: Iterable[Any] = (
         work.table.content_key,
-        (work.layout, work.column_map, work.max_length, work.truncate),
+        (work.encoder.tools, work.layout, work.column_map, work.max_length, work.truncate),
         (sorted(work.encoder.stop_ids), work.encoder.whole_text, work.encoder.renderer.variables),
         (tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens),
         tokenizer.backend_tokenizer.to_str(),

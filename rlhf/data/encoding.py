@@ -1,14 +1,18 @@
 """Examples as token ids, with exactly the reply's tokens marked as trained."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 from rlhf.data.layouts import Example
+from rlhf.data.limits import RowError
 from rlhf.data.messages import Text, turn
 from rlhf.data.rendering import Rendered, Renderer
 from rlhf.errors import ModelError
 from rlhf.types import Completion, Group, shared_length
+
+_OPEN_REASONING = re.compile(r"<think>\s*\Z")
 
 
 class Encoder:
@@ -21,8 +25,9 @@ class Encoder:
         template_variables: Mapping[str, Any] | None = None,
         *,
         whole_text: bool = False,
+        tools: list[dict[str, Any]] | None = None,
     ) -> None:
-        self.tokenizer, self.whole_text = tokenizer, whole_text
+        self.tokenizer, self.whole_text, self.tools = tokenizer, whole_text, tools
         self.renderer = Renderer(tokenizer, template_variables)
         stops = {tokenizer.eos_token_id, *declared_stop_ids}
         if self.renderer.terminator:
@@ -41,11 +46,17 @@ class Encoder:
     def render(self, example: Example) -> list[Rendered]:
         """One text a reply, or the prompt alone if there is no reply."""
         prompt = example.prompt
+        if isinstance(prompt, str) and self.tools:
+            raise RowError("tools need chat prompts, and this is plain text. Set as_chat=True.")
         if isinstance(prompt, str):
             texts = [f"{prompt}{reply}" for reply in example.replies]
             return [Rendered(text, [(prompt, text)]) for text in texts] or [Rendered(prompt, [])]
         if not example.replies:
-            return [Rendered(self.renderer.render(prompt, example.tools, open_reply=True), [])]
+            return [
+                Rendered(
+                    self.renderer.render(prompt, self.tools or example.tools, open_reply=True), []
+                )
+            ]
         replies = [turn("assistant", reply) for reply in example.replies]
         if self.whole_text:
             texts = [self.renderer.render(prompt + reply, example.tools) for reply in replies]
@@ -69,6 +80,25 @@ class Encoder:
             text: self._with_one_bos(ids)
             for text, ids in zip(texts, encoded["input_ids"], strict=True)
         }
+
+    def reply_text(self, context: list[int], ids: list[int]) -> str:
+        """Sampled ids as text. Reasoning that the template opened gets its tag back."""
+        opening = _OPEN_REASONING.search(self.tokenizer.decode(context[-12:]))
+        text = self.tokenizer.decode(
+            ids[:-1] if ids[-1] in self.stop_ids else ids, skip_special_tokens=True
+        )
+        return f"{opening[0] if opening else ''}{text}"
+
+    def as_plain_text(self, text: str) -> str:
+        """Break up special tokens, so that a tool's output cannot end its turn and open another."""
+        text = text.encode("utf-8", "replace").decode()
+        for special in self._special_texts:
+            text = text.replace(special, f"{special[0]} {special[1:]}")
+        return text
+
+    @cached_property
+    def _special_texts(self) -> list[str]:
+        return [one.content for one in self.tokenizer.added_tokens_decoder.values() if one.special]
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         while self._added_bos and ids[:1] == self._added_bos:

@@ -24,7 +24,8 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-_MARKER = "\u2063reply\u2063"
+_MARKER = "rlhf0reply0marker"
+_CALL_ID = "call00000"
 _SNIPPET = 24  # characters of a message that are looked for in the rendered text
 
 
@@ -98,6 +99,22 @@ class Renderer:
                 return text
             problem = "it leaves out tool calls. Use a model whose template has them"
         raise RowError(f"the model's chat template cannot write this conversation: {problem}.")
+
+    def after_reply(self, observation: list[Message]) -> str:
+        """What the template writes from the end of an assistant turn to the opening of the next."""
+        reply: Message = {"role": "assistant", "content": _MARKER}
+        if observation[0]["role"] == "tool":  # some templates insist on a call, and on its id
+            call = {
+                "id": _CALL_ID,
+                "type": "function",
+                "function": {"name": _MARKER, "arguments": {}},
+            }
+            reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+            observation = [{"tool_call_id": _CALL_ID, **one} for one in observation]
+        messages = [{"role": "user", "content": "?"}, reply, *observation]
+        after = self.render(messages, open_reply=True, training=True).rpartition(_MARKER)[2]
+        end = self.terminator or self.tokenizer.eos_token
+        return after.partition(end)[2] if end in after else after
 
     def with_replies(self, prompt: list[Message], reply: list[Message], tools: Any) -> Rendered:
         messages = prompt + reply

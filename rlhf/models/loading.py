@@ -13,6 +13,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
@@ -56,7 +57,10 @@ def unwrapped(model: Any) -> Any:
 
 
 def is_classifier(config: Any) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    return any(
+        name.endswith(("ForSequenceClassification", "ForTokenClassification"))
+        for name in config.architectures or ()
+    )
 
 
 class ModelSource:
@@ -110,6 +114,15 @@ class ModelSource:
         length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return length if isinstance(length, int) and length > 0 else None
 
+    @property
+    def classifies_tokens(self) -> bool:
+        names = (
+            self.config.architectures
+            if self.loaded is None
+            else [type(unwrapped(self.loaded)).__name__]
+        )
+        return any(name.endswith("ForTokenClassification") for name in names or ())
+
     def declared_stop_ids(self) -> set[int]:
         generation = getattr(self.loaded, "generation_config", None)
         if self.loaded is None:
@@ -141,6 +154,7 @@ class ModelSource:
         if self.loaded is not None:
             return self.loaded
         auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+        auto = AutoModelForTokenClassification if classifier and self.classifies_tokens else auto
         options = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
         if classifier and self.adapter and not is_classifier(self.config):
             options["num_labels"] = 1

@@ -50,6 +50,7 @@ class ClassifierReward:
             )
         self.tokenizer = self.source.load_tokenizer(tokenizer)
         self.label = label
+        self.scores_tokens = self.source.classifies_tokens
         self.model: Any = None
         self._has_warned = False
 
@@ -59,6 +60,10 @@ class ClassifierReward:
             self.model = self.source.load(dtype, classifier=True, vocabulary=len(self.tokenizer))
             self._output = self._chosen_output()
         self.model.to(device).eval()
+
+    @property
+    def gives_log_odds(self) -> bool:
+        return self._output is not None
 
     def _chosen_output(self) -> int | None:
         names = [str(name).lower() for _, name in sorted(self.model.config.id2label.items())]
@@ -97,6 +102,8 @@ class ClassifierReward:
         is_real = pad([[True] * len(row) for row in rows], torch.bool).to(self.model.device)
         ids = pad(rows, torch.long).to(self.model.device).masked_fill(~is_real, pad_id or 0)
         logits = self.model(input_ids=ids, attention_mask=is_real.long()).logits.float()
+        if self.scores_tokens:
+            logits = logits[torch.arange(len(rows)), is_real.sum(1) - 1]
         if not logits.isfinite().all():
             raise RewardError(f"{self.source.name} gave a score that is not finite.")
         if self._output is None:
@@ -105,8 +112,8 @@ class ClassifierReward:
         return (logits[:, self._output] - others.logsumexp(1)).tolist()
 
     def _ids(self, prompt: Any, completion: Any) -> list[int]:
-        is_templated = not isinstance(prompt, str) and bool(self.tokenizer.chat_template)
-        if is_templated:
+        # A token classifier is read at the text's own end, not after a template's closing tokens.
+        if not isinstance(prompt, str) and self.tokenizer.chat_template and not self.scores_tokens:
             try:
                 text = Renderer(self.tokenizer).render(prompt + completion)
             except RowError as error:
@@ -120,6 +127,12 @@ class ClassifierReward:
         ids: list[int] = self.tokenizer(text, add_special_tokens=not has_bos, verbose=False)[
             "input_ids"
         ]
+        while (
+            self.scores_tokens
+            and ids[-1] in (self.tokenizer.sep_token_id, self.tokenizer.eos_token_id)
+            and len(ids) > 1
+        ):
+            ids.pop()
         limit = min(self.source.context_length or len(ids), self.tokenizer.model_max_length)
         if len(ids) <= limit:
             return ids

@@ -3,16 +3,15 @@
 import copy
 import math
 import numbers
-import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from rlhf.console import excerpt, logger
+from rlhf.console import excerpt, logger, users_traceback
 from rlhf.errors import ConfigError, RewardError
-from rlhf.rewards import concurrency
 from rlhf.rewards.signatures import Sample, Signature
+from rlhf.runtime import concurrency
 from rlhf.types import Completion
 
 Score = float | list[float] | None  # of a sample, or of each of its tokens
@@ -57,7 +56,7 @@ class Reward:
         self.function, self.weight, self.on_error = function, float(weight), on_error
         self.name: str = name or getattr(inner, "__name__", type(inner).__name__)
         self.concurrency = concurrency or getattr(inner, "concurrency", None)
-        self.timeout = timeout
+        self.timeout = timeout or getattr(inner, "time_limit", None)
         self.signature = Signature(function, self.name)
 
     def _start(
@@ -71,7 +70,9 @@ class Reward:
         calls = [partial(self.function, **keywords) for keywords in arguments]
         is_async = concurrency.is_async(self.function)
         if not (is_async or self.concurrency or self.timeout):
-            return lambda: self._scores([self._call_here(call) for call in calls], samples)
+            return lambda: self._scores(
+                [concurrency.call_here(call, _TIMEOUT_SECONDS) for call in calls], samples
+            )
         pending = concurrency.start_all(
             calls,
             on_loop=is_async,
@@ -79,13 +80,6 @@ class Reward:
             timeout=self.timeout or _TIMEOUT_SECONDS,
         )
         return lambda: self._scores(pending.result(), samples)
-
-    @staticmethod
-    def _call_here(call: Callable[[], Any]) -> Any:
-        try:
-            return concurrency.resolved(call(), _TIMEOUT_SECONDS)
-        except Exception as error:
-            return error
 
     def _scores(self, outcomes: list[Any], samples: Sequence[Sample]) -> list[Score]:
         if self.signature.is_batched:
@@ -139,12 +133,9 @@ class Reward:
         )
 
     def _failure(self, error: Exception, sample: Sample) -> RewardError:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [one for one in frames if one.filename not in (__file__, concurrency.__file__)]
-        trace = "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)])
         which = "The batch's first sample" if self.signature.is_batched else "The sample"
         return RewardError(
-            f"The reward {self.name!r} failed.\nTraceback (most recent call last):\n{trace}"
+            f"The reward {self.name!r} failed.\n{users_traceback(error)}\n"
             f"{which} ({sample.where}):\n  prompt: {excerpt(sample.prompt, 1000)}\n"
             f"  completion: {excerpt(sample.completion, 1000)}"
         )

@@ -14,6 +14,7 @@ from typing import Any
 
 from rlhf.errors import RewardError
 from rlhf.rewards.maths_answers import as_numbers, last_answer, marked_answers, plain
+from rlhf.rewards.text import after_reasoning
 
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}")
 _FUNCTIONS = {"sin", "cos", "tan", "log", "exp", "sqrt"}
@@ -28,9 +29,9 @@ def math_reward(completion: str, answer: Any = None, solution: Any = None) -> fl
     gold = _gold(solution if answer is None or answer == "" else answer)
     if gold is None:
         return None
-    visible = plain(completion.rpartition("</think>")[2])
+    visible = plain(after_reasoning(completion))
     candidates = list(dict.fromkeys(marked_answers(visible))) or [last_answer(visible)]
-    if "<think>" in visible or len(candidates) > _MOST_MARKED:
+    if len(candidates) > _MOST_MARKED:
         return 0.0
     # Every marked answer must be right, so that listing candidates earns nothing.
     return float(all(one is not None and _equal(gold, one) for one in candidates))

@@ -10,7 +10,7 @@ from rlhf.errors import RewardError, suggest
 
 _OF_ONE = ("completion", "prompt", "completion_ids", "truncated")
 _OF_BATCH = ("completions", "prompts", "completion_ids", "truncated")
-_OF_RUN = ("trainer_state", "log_metric", "log_extra")
+_OF_RUN = ("trainer_state", "tokenizer", "log_metric", "log_extra")
 
 
 @dataclass

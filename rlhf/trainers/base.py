@@ -45,6 +45,7 @@ class Trainer:
     config_class: ClassVar[type[TrainingConfig]]
     need: ClassVar[Need]
     trained_part: ClassVar[str] = "policy"
+    tool_schemas: list[dict[str, Any]] | None = None
 
     def __init__(
         self,
@@ -149,6 +150,7 @@ class Trainer:
             self.policy.source.declared_stop_ids(),
             self.args.chat_template_kwargs,
             whole_text=self.trained_part != "policy",
+            tools=self.tool_schemas,
         )
 
     @cached_property

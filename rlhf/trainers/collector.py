@@ -1,7 +1,6 @@
 """From prompts to rewarded groups: sampling and scoring, shared between processes."""
 
 import copy
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,20 +9,21 @@ from typing import Any
 
 from rlhf.data.dataset import TrainingData
 from rlhf.data.encoding import Encoder
-from rlhf.rewards.hooks import RewardSet
+from rlhf.rewards.hooks import RewardSet, add_score
 from rlhf.rewards.signatures import Sample
+from rlhf.rollouts.environments import ToolUse
+from rlhf.rollouts.episodes import Episode, EpisodeRunner
 from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
 from rlhf.runtime import seeds
 from rlhf.runtime.distributed import Cluster
-from rlhf.types import Completion, Group, Metrics
-
-_OPEN_REASONING = re.compile(r"<think>\s*\Z")
+from rlhf.types import Group, Metrics, shared_length
 
 
 @dataclass
 class Collector:
     sampler: Sampler
     rewards: RewardSet
+    runner: EpisodeRunner | None
     encoder: Encoder
     cluster: Cluster
     max_completion_length: int
@@ -43,19 +43,19 @@ class Collector:
 
         def run(share: list[int]) -> list[Group]:
             groups = [prompts[number] for number in share]
-            requests = [
-                SampleRequest(
-                    group.prompt_ids, self._room(group), seeds.derive(rows[number][0], sample)
-                )
-                for number, group in zip(share, groups, strict=True)
-                for sample in range(size)
+            plays = [
+                self._episodes(data, prompts[number], rows[number][0], size) for number in share
             ]
-            completions = self.sampler.sample(requests, settings)
-            samples = []
-            for number, group in enumerate(groups):
-                group.completions = completions[number * size : (number + 1) * size]
-                samples += self._samples(data, group)
-            self.rewards.score(samples, completions, self._of_run())
+            if self.runner is None:
+                samples = self._single_turns(groups, plays, settings)
+            else:
+                self.runner.run([one for play in plays for one in play], self.sampler, settings)
+                samples = [
+                    one for pair in zip(groups, plays, strict=True) for one in self._gathered(*pair)
+                ]
+            self.rewards.score(
+                samples, [one for group in groups for one in group.completions], self._of_run()
+            )
             return groups
 
         return self.cluster.map(
@@ -67,33 +67,54 @@ class Collector:
             return self.max_completion_length
         return min(self.max_completion_length, self.max_length - len(group.prompt_ids))
 
-    def _samples(self, data: TrainingData, group: Group) -> list[Sample]:
-        example, columns = data.source(group.source_index)
-        where = data.table.where(group.source_index)
-        # A template that opens the reasoning leaves the tag in the prompt; hooks should see it.
-        opening = _OPEN_REASONING.search(self.encoder.tokenizer.decode(group.prompt_ids[-12:]))
-        for completion in group.completions:
-            completion.text = (opening[0] if opening else "") + self._text(completion)
+    def _episodes(self, data: TrainingData, group: Group, seed: int, size: int) -> list[Episode]:
+        source, where = data.source(group.source_index), data.table.where(group.source_index)
         return [
-            # Copies, so that a hook that edits its arguments cannot change what is trained.
-            Sample(
-                copy.deepcopy(example.prompt),
-                one.text,
-                list(one.ids),
-                one.truncated,
-                columns,
-                where=where,
-            )
-            for one in group.completions
+            Episode(*source, where, group.prompt_ids, self._room(group), seeds.derive(seed, sample))
+            for sample in range(size)
         ]
 
-    def _text(self, completion: Completion) -> str:
-        ids = completion.ids[:-1] if completion.ids[-1] in self.encoder.stop_ids else completion.ids
-        return str(self.encoder.tokenizer.decode(ids, skip_special_tokens=True))
+    def _single_turns(
+        self, groups: list[Group], plays: list[list[Episode]], settings: SamplingSettings
+    ) -> list[Sample]:
+        requests = [
+            SampleRequest(one.prompt_ids, one.room, one.seed) for play in plays for one in play
+        ]
+        completions, samples = iter(self.sampler.sample(requests, settings)), []
+        for group, play in zip(groups, plays, strict=True):
+            for episode, completion in zip(play, completions, strict=False):
+                completion.text = self.encoder.reply_text(group.prompt_ids, completion.ids)
+                group.completions.append(completion)
+                samples.append(
+                    _sample(episode, completion.text, completion.ids, completion.truncated)
+                )
+        return samples
+
+    def _gathered(self, group: Group, play: list[Episode]) -> list[Sample]:
+        """Fill a group from its finished episodes."""
+        shared = min(shared_length(play[0].prompt_ids, one.prompt_ids) for one in play)
+        group.prompt_ids = play[0].prompt_ids[:shared]
+        samples = []
+        for episode in play:
+            completion = episode.completion(shared)
+            completion.text = "\n".join(
+                f"[{one['role']}] {one['content']}" for one in episode.messages
+            )
+            completion.turns = sum(one["role"] == "assistant" for one in episode.messages)
+            if not isinstance(episode.environment, ToolUse):
+                lead = [0.0] * (len(completion.ids) - len(episode.ids))
+                add_score(completion, "environment", lead + episode.rewards)
+            group.completions.append(completion)
+            # The text is the last turn alone, so that no observation can earn a reward.
+            samples.append(
+                _sample(episode, episode.last_text, completion.ids, completion.truncated)
+            )
+        return samples
 
     def _of_run(self) -> dict[str, Any]:
         return {
             "trainer_state": self.trainer_state,
+            "tokenizer": self.encoder.tokenizer,
             "log_metric": lambda name, value: self._logged[str(name)].append(float(value)),
             "log_extra": lambda column, values: None,  # TRL's extra columns for its own tables
         }
@@ -106,3 +127,11 @@ class Collector:
                 merged[name] += values
         self._logged.clear()
         return {name: fmean(values) for name, values in merged.items()}
+
+
+def _sample(episode: Episode, text: str, ids: list[int], truncated: bool) -> Sample:
+    # Copies, so that a hook that edits its arguments cannot change what is trained.
+    prompt = copy.deepcopy(episode.example.prompt)
+    return Sample(
+        prompt, text, list(ids), truncated, episode.columns, episode.messages or None, episode.where
+    )

@@ -50,7 +50,7 @@ def reward_metrics(groups: Sequence[Group]) -> Metrics:
     metrics = {
         "reward": fmean(rewards) if rewards else float("nan"),
         "reward_std": pstdev(rewards) if rewards else 0.0,
-        "completion_length": fmean(len(one.ids) for one in completions),
+        "completion_length": fmean(sum(one.mask) for one in completions),
         "truncated_share": fmean(one.truncated for one in completions),
     }
     if len(rewards) < len(completions):
@@ -68,6 +68,8 @@ def sampling_metrics(groups: Sequence[Group]) -> Metrics:
     metrics = {}
     if any(len(group.completions) > 1 for group in groups):
         metrics["flat_group_share"] = fmean(map(is_flat, groups))
+    if turns := [one.turns for group in groups for one in group.completions if one.turns]:
+        metrics["turns"] = fmean(turns)
     measured = [one for group in groups for one in group.completions if one.entropy is not None]
     if measured:
         lengths = [sum(one.mask) for one in measured]

@@ -31,6 +31,7 @@ from rlhf.trainers.groups import reward_metrics, sample_dynamically, sampling_me
 from rlhf.trainers.policy_objective import PolicyObjective
 from rlhf.trainers.reward_setup import RewardSetup
 from rlhf.trainers.watch import RolloutWatch
+from rlhf.trainers.world import World
 from rlhf.types import Batch, Group, pad, present
 
 _LOGGED_EVALUATION_SAMPLES = 200
@@ -46,12 +47,19 @@ class OnlineTrainer(Trainer):
         reward_funcs: Any = None,
         *,
         reward_model: Any = None,
+        environment: Any = None,
+        tools: Any = None,
         **arguments: Any,
     ) -> None:
         """The other arguments are those of every trainer."""
+        self.world = World(environment, tools)
+        self.tool_schemas = self.world.tool_schemas
         super().__init__(model, **arguments)
+        self.runner = self.world.runner(self.encoder, self.args, self.max_length)
         datasets = [data for data in (self.train_data, self.eval_data) if data is not None]
-        self.reward_setup = RewardSetup(reward_funcs, reward_model, self.args, datasets)
+        self.reward_setup = RewardSetup(
+            reward_funcs, reward_model, self.args, datasets, is_optional=environment is not None
+        )
         self.watch = RolloutWatch()
         self._first_group: list[dict[str, Any]] = []
         if self._has_kl_loss and self.args.kl_estimator_type == "k1":
@@ -61,7 +69,7 @@ class OnlineTrainer(Trainer):
             )
 
     def recipe(self) -> dict[str, Any]:
-        return {**super().recipe(), **self.reward_setup.recipe()}
+        return {**super().recipe(), **self.reward_setup.recipe(), **self.world.recipe()}
 
     def scorer_of(self, model: Any) -> PolicyScorer:
         with_entropy = bool(self.args.entropy_coef or self.args.entropy_coef_final)
@@ -96,7 +104,9 @@ class OnlineTrainer(Trainer):
     def _collector(self, data: TrainingData) -> Collector:
         rewards = self.reward_setup.ready(data, self.cluster.device, self.bf16)
         limits = (self.args.max_completion_length, self.max_length)
-        return Collector(self.sampler, rewards, self.encoder, self.cluster, *limits, self.state)
+        return Collector(
+            self.sampler, rewards, self.runner, self.encoder, self.cluster, *limits, self.state
+        )
 
     def collect(self, data: TrainingData, cursor: Cursor, record: dict[str, Any]) -> Batch:
         config, collector = self.args, self._collector(data)

@@ -15,11 +15,18 @@ from rlhf.errors import RewardError
 from rlhf.rewards.classifier import ClassifierReward
 from rlhf.rewards.hooks import Reward, RewardSet
 from rlhf.rewards.maths import math_reward
+from rlhf.rewards.process import ProcessReward
 
 
 class RewardSetup:
     def __init__(
-        self, hooks: Any, reward_model: Any, config: OnlineConfig, datasets: Sequence[TrainingData]
+        self,
+        hooks: Any,
+        reward_model: Any,
+        config: OnlineConfig,
+        datasets: Sequence[TrainingData],
+        *,
+        is_optional: bool,
     ) -> None:
         listed = [*_listed(hooks), *_listed(reward_model)]
         # As in TRL, a name or a model among the functions is a reward model.
@@ -29,10 +36,12 @@ class RewardSetup:
             else one
             for one in listed
         ]
-        self.is_automatic = not self.hooks
+        self.is_automatic = not self.hooks and not is_optional  # an environment gives rewards too
         if self.is_automatic and not config.use_verifiable_rewards:
             raise RewardError("There is no reward. Pass reward_fn (--reward) or reward_model.")
-        self.rewards = RewardSet(self.hooks or [math_reward], config.reward_weights)
+        self.rewards = RewardSet(
+            [math_reward] if self.is_automatic else self.hooks, config.reward_weights
+        )
         for data in datasets:
             self._check(data)
         if self.is_automatic and datasets:
@@ -57,21 +66,25 @@ class RewardSetup:
     def ready(self, data: TrainingData, device: torch.device, bf16: bool | None) -> RewardSet:
         self._check(data)
         for reward in self.rewards.rewards:
-            if hasattr(reward.function, "place"):
+            if isinstance(reward.function, ClassifierReward | ProcessReward):
                 reward.function.place(device, bf16)
         return self.rewards
 
     def recipe(self) -> dict[str, Any]:
-        models = [one.source.name for one in self.hooks if isinstance(one, ClassifierReward)]
-        named = [_address(one) for one in self.hooks if not isinstance(one, ClassifierReward)]
+        models = [one.source.name for one in self.hooks if _is_plain_model(one)]
+        named = [address_of(one) for one in self.hooks if not _is_plain_model(one)]
         return {key: value for key, value in (("reward", named), ("reward_model", models)) if value}
+
+
+def _is_plain_model(hook: Any) -> bool:
+    return isinstance(hook, ClassifierReward) and hook.label is None and bool(hook.source.name)
 
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _address(hook: Any) -> str:
+def address_of(hook: Any) -> str:
     """What `--reward` takes. A hook with no address gets one that fails, so no rerun omits it."""
     if address := getattr(hook, "rlhf_address", None):
         return str(address)

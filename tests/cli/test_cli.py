@@ -65,7 +65,7 @@ def test_flags_go_on_top_of_a_config_file_and_the_saved_config_repeats_the_run(m
         ("--config gone.yaml", "Cannot read the config gone.yaml"),
         ("--reward gone.py:f", "There is no file gone.py."),
         ("--reward json:lods", "json has no 'lods'. Did you mean 'loads'?"),
-        ("--reward size", "Cannot load the reward size."),
+        ("--reward size", "Cannot load size."),
         ("--lora-r 0", "The LoRA rank is"),
         ("--data \x1b[2J.csv", "No file matches '\\x1b[2J.csv'"),
     ],

@@ -1,4 +1,7 @@
 from itertools import groupby
+from pathlib import Path
+
+import trl
 
 from rlhf import DPOConfig
 from rlhf.data.dataset import TrainingData
@@ -37,3 +40,27 @@ def user(content):
 
 def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
+
+
+TERMINATORS = {
+    "qwen2_5": "<|im_end|>",
+    "qwen3": "<|im_end|>",
+    "llama3": "<|eot_id|>",
+    "llama3_1": "<|eot_id|>",
+    "gemma": "<end_of_turn>",
+    "gemma3": "<end_of_turn>",
+    "mistral": "</s>",
+    "mistral_v2": "</s>",
+    "mistral_medium_3_5": "</s>",
+    "deepseek_r1_distill": "<｜end▁of▁sentence｜>",
+    "phi3": "<|end|>",
+}
+
+
+def real_tokenizer(name, *, known_to_trl=True):
+    template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
+    template += "" if known_to_trl else "{#- A user's edit. -#}"
+    # Its end of turn is not its EOS, as with Gemma and Llama base tokenizers.
+    return make_tokenizer(
+        template=template, specials=[TERMINATORS[name]], adds_bos="qwen" not in name
+    )

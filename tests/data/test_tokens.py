@@ -2,39 +2,14 @@
 
 import re
 from itertools import product
-from pathlib import Path
 
 import pytest
-import trl
 from datasets import Dataset
 
 from rlhf import RLHFError
 from rlhf.data.encoding import Encoder
-from tests.data.helpers import assistant, read, shown, user
+from tests.data.helpers import TERMINATORS, assistant, read, real_tokenizer, shown, user
 from tests.tiny import BOS, CHAT_TEMPLATE, EOS, make_tokenizer
-
-TERMINATORS = {
-    "qwen2_5": "<|im_end|>",
-    "qwen3": "<|im_end|>",
-    "llama3": "<|eot_id|>",
-    "llama3_1": "<|eot_id|>",
-    "gemma": "<end_of_turn>",
-    "gemma3": "<end_of_turn>",
-    "mistral": "</s>",
-    "mistral_v2": "</s>",
-    "mistral_medium_3_5": "</s>",
-    "deepseek_r1_distill": "<｜end▁of▁sentence｜>",
-    "phi3": "<|end|>",
-}
-
-
-def real_tokenizer(name, *, known_to_trl=True):
-    template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
-    template += "" if known_to_trl else "{#- A user's edit. -#}"
-    # Its end of turn is not its EOS, as with Gemma and Llama base tokenizers.
-    return make_tokenizer(
-        template=template, specials=[TERMINATORS[name]], adds_bos="qwen" not in name
-    )
 
 
 def trained(text):

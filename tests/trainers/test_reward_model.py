@@ -44,12 +44,6 @@ ENDS_IN_EOS = (
 )
 
 
-@pytest.fixture(scope="module")
-def reward_folder(model_folder, tmp_path_factory):
-    config = small_run("reward_model", output_dir=tmp_path_factory.mktemp("reward"))["config"]
-    return RLHFOrchestrator(model_folder).run_reward_model_training(PAIRS, config).output_dir
-
-
 @pytest.mark.parametrize("with_lora", [False, True])
 @pytest.mark.parametrize(
     ("architecture", "rows", "template"),

@@ -81,3 +81,11 @@ def resolved(value: Any, timeout: float | None) -> Any:
     if not inspect.isawaitable(value):
         return value
     return start_all([lambda: value], on_loop=True, limit=1, timeout=timeout).result()[0]
+
+
+def call_here(call: Callable[[], Any], timeout: float | None) -> Any:
+    """The call's result, or the exception that it raised."""
+    try:
+        return resolved(call(), timeout)
+    except Exception as error:
+        return error

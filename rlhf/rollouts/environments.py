@@ -1,0 +1,178 @@
+"""What a model acts in over several turns, and tools as one such environment."""
+
+import asyncio
+import copy
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
+
+from transformers.utils import get_json_schema
+from transformers.utils.chat_template_utils import (
+    DocstringParsingException,
+    TypeHintParsingException,
+)
+from trl.chat_template_utils import add_response_schema
+
+from rlhf.data.messages import Message
+from rlhf.data.rendering import Renderer
+from rlhf.errors import ConfigError, suggest
+from rlhf.runtime import concurrency
+
+Observation = str | list[Message] | None
+
+_JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+}
+_CALL_OPENING = re.compile(r"""\{\s*["']name["']\s*:""")
+_LONGEST_RESULT = 100_000  # characters; the token limit decides how much of it the model sees
+_MOST_CALLS = 16  # in one turn
+
+
+class Environment(Protocol):
+    """One episode. Pass the class, or any function that makes one, as `environment`.
+
+    Both methods may be async, and a `close` method is called if there is one.
+    """
+
+    def reset(self, *args: Any, **columns: Any) -> Observation:
+        """Its parameters are filled from the row's columns. What it returns joins the prompt."""
+
+    def step(self, text: str) -> tuple[Observation, float | None, bool]:
+        """From the model's turn to (observation, reward, done)."""
+
+
+class Toolbox:
+    """Plain functions that the model calls in its chat template's own format."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        if not isinstance(functions, Sequence) or not all(
+            callable(one) and hasattr(one, "__name__") for one in functions
+        ):
+            raise ConfigError("tools is a list of named Python functions.")
+        self.functions = {one.__name__: one for one in functions}
+        if len(self.functions) < len(functions):
+            raise ConfigError("Two tools have the same name. Rename one.")
+        self.schemas = [_schema(one) for one in functions]
+        self._parser: Any = None
+
+    def attach(self, renderer: Renderer, timeout: float) -> None:
+        self.timeout = timeout
+        self._opening = renderer.render(
+            [{"role": "user", "content": "?"}], self.schemas, open_reply=True
+        )
+        if not all(name in self._opening for name in self.functions):
+            raise ConfigError(
+                "This model's chat template does not show tools to the model. Use a model that "
+                "supports tools, or pass an environment that reads its plain replies."
+            )
+        tokenizer = copy.copy(renderer.tokenizer)  # so that the saved tokenizer stays as it was
+        with suppress(ValueError):
+            self._parser = (
+                tokenizer
+                if getattr(tokenizer, "response_template", None)
+                else add_response_schema(tokenizer)
+            )
+
+    def calls_in(self, text: str) -> list[dict[str, Any]]:
+        """`text` has its special tokens. Raises ValueError for a call that is begun but broken."""
+        if self._parser is not None:
+            with suppress(ValueError, TypeError, KeyError, AttributeError):
+                parsed = self._parser.parse_response(text, prefix=self._opening, tools=self.schemas)
+                if calls := parsed.get("tool_calls"):
+                    return [call["function"] for call in calls]
+        # Most templates write a call as JSON with a name, whatever they put around it.
+        calls, end = [], 0
+        text = text.rpartition("</think>")[2]
+        while opening := _CALL_OPENING.search(text, end):
+            call, end = json.JSONDecoder().raw_decode(text, opening.start())
+            arguments = call.get("arguments", call.get("parameters"))
+            if arguments is not None or str(call["name"]) in self.functions:
+                calls.append({"name": call["name"], "arguments": arguments})
+        return calls
+
+    async def result_of(self, call: dict[str, Any]) -> Message:
+        name, arguments = str(call.get("name")), call.get("arguments") or {}
+        if name not in self.functions:
+            return _tool_message(
+                name, f"Error: there is no tool {name!r}. {suggest(name, self.functions)}"
+            )
+        if not isinstance(arguments, dict):
+            return _tool_message(name, "Error: the arguments must be a JSON object.")
+        function = self.functions[name]
+        pending = concurrency.start_all(
+            [partial(function, **arguments)],
+            on_loop=concurrency.is_async(function),
+            limit=1,
+            timeout=self.timeout,
+        )
+        (result,) = await asyncio.wrap_future(pending)
+        if isinstance(result, Exception):
+            return _tool_message(name, f"Error: {type(result).__name__}: {result}")
+        with suppress(TypeError, ValueError):
+            result = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        return _tool_message(name, str(result))
+
+
+class ToolUse:
+    """Goes on while the model calls tools. It gives no reward; the hooks do."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self.toolbox = toolbox
+
+    def reset(self) -> None:
+        return None
+
+    async def step(self, text: str) -> tuple[Observation, None, bool]:
+        try:
+            calls = self.toolbox.calls_in(text)
+        except (ValueError, RecursionError):
+            return (
+                [_tool_message("unknown", "Error: the tool call is not valid JSON.")],
+                None,
+                False,
+            )
+        if len(calls) > _MOST_CALLS:
+            return (
+                [_tool_message("unknown", f"Error: at most {_MOST_CALLS} calls a turn.")],
+                None,
+                False,
+            )
+        # In order, since a later call may rely on an earlier one's effect.
+        return [await self.toolbox.result_of(call) for call in calls], None, not calls
+
+
+def _tool_message(name: str, content: str) -> Message:
+    return {"role": "tool", "name": name, "content": content[:_LONGEST_RESULT]}
+
+
+def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    """transformers wants type hints and a full docstring; without them, the signature will do."""
+    with suppress(DocstringParsingException, TypeHintParsingException):
+        return get_json_schema(function)
+    parameters = [
+        one
+        for one in inspect.signature(function).parameters.values()
+        if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+    ]
+    arguments = {
+        "type": "object",
+        "properties": {
+            one.name: {"type": _JSON_TYPES.get(one.annotation, "string")} for one in parameters
+        },
+        "required": [one.name for one in parameters if one.default is one.empty],
+    }
+    described = {
+        "name": function.__name__,
+        "description": inspect.getdoc(function) or "",
+        "parameters": arguments,
+    }
+    return {"type": "function", "function": described}

@@ -1,0 +1,41 @@
+"""Turning a trainer's `environment` or `tools` argument into what runs its episodes."""
+
+from functools import partial
+from typing import Any
+
+from rlhf.config.online import OnlineConfig
+from rlhf.data.encoding import Encoder
+from rlhf.errors import ConfigError
+from rlhf.rollouts.environments import Toolbox, ToolUse
+from rlhf.rollouts.episodes import EpisodeRunner
+from rlhf.trainers.reward_setup import address_of
+
+
+class World:
+    def __init__(self, environment: Any, tools: Any) -> None:
+        if environment is not None and tools:
+            raise ConfigError("Pass an environment or tools, not both: tools are an environment.")
+        if environment is not None and not callable(environment):
+            raise ConfigError(
+                "Each episode needs an environment of its own, so pass the class, or a function "
+                "that makes one, and not an instance."
+            )
+        self.environment = environment
+        self.toolbox = Toolbox(tools) if tools else None
+        self.tool_schemas = self.toolbox.schemas if self.toolbox else None
+
+    def runner(
+        self, encoder: Encoder, config: OnlineConfig, max_length: int | None
+    ) -> EpisodeRunner | None:
+        make = self.environment
+        if self.toolbox:
+            self.toolbox.attach(encoder.renderer, config.tool_timeout)
+            make = partial(ToolUse, self.toolbox)
+        if make is None:
+            return None
+        return EpisodeRunner(make, encoder, config.max_turns, config.max_turn_length, max_length)
+
+    def recipe(self) -> dict[str, Any]:
+        if self.toolbox:
+            return {"tools": [address_of(one) for one in self.toolbox.functions.values()]}
+        return {} if self.environment is None else {"environment": address_of(self.environment)}

@@ -1,0 +1,19 @@
+"""Score GSM8K's own solutions with the maths reward, as written and with a changed answer."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from rlhf.rewards import math_reward
+
+solutions = [
+    json.loads(line)["answer"] for line in Path(sys.argv[1]).read_text("utf-8").splitlines()
+]
+changed = [re.sub(r"\d$", lambda digit: str((int(digit[0]) + 1) % 10), one) for one in solutions]
+right = sum(math_reward(one, one) == 1 for one in solutions)
+wrong = sum(math_reward(bad, one) == 0 for bad, one in zip(changed, solutions, strict=True))
+print(
+    f"Of {len(solutions):,} solutions, {right:,} score 1; with the answer changed, {wrong:,} score 0."
+)
+sys.exit(not right == wrong == len(solutions))

@@ -1,0 +1,176 @@
+import os
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rlhf import RLHFError
+from rlhf.rewards import CodeReward, Puzzles
+from tests.tiny import needs_bubblewrap
+
+ADD = "def add(a, b):\n    return a + b\n"
+ASSERTIONS = ["assert add(1, 2) == 3", "assert add(-1, 1) == 0"]
+PAIRS = [{"input": "1 2\n", "output": "3"}, {"input": "5 5", "output": "10 \n\n"}]
+SUM = "print(sum(map(int, input().split())))\n"
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(True, marks=needs_bubblewrap, id="bubblewrap"),
+        pytest.param(False, id="opted-in"),
+    ]
+)
+def make_reward(request, monkeypatch):
+    if not request.param:
+        monkeypatch.setenv("PATH", "")
+    return lambda **limits: CodeReward(
+        allow_unsandboxed=not request.param, **{"timeout": 20} | limits
+    )
+
+
+def sandboxed_processes():
+    processes = psutil.process_iter(["cmdline", "create_time", "ppid"])
+    return [
+        one
+        for one in processes
+        if any("def forbid_processes" in word for word in one.info["cmdline"] or ())
+        and one.info["ppid"] in (1, os.getpid())
+    ]
+
+
+@pytest.mark.parametrize(
+    ("completion", "tests"),
+    [
+        (ADD, ASSERTIONS),
+        (
+            f"<think>```python\nx\n```</think>Here:\n```python\n{ADD}```\nUse it so:\n```python\nadd(1, 2)\n```",
+            "\n".join(ASSERTIONS),
+        ),
+        (f"```\n{ADD}\nif __name__ == '__main__':\n    input()", ASSERTIONS),
+        (
+            "import dataclasses, threading\nthread = threading.Thread(target=print)\nthread.start()\n"
+            + ADD,
+            ASSERTIONS,
+        ),
+        (SUM, PAIRS),
+        (
+            "import sys\nprint(sum(map(int, open(0).read().split())))\nsys.exit(0)",
+            '{"inputs": ["1 2"], "outputs": ["3"]}',
+        ),
+        ("open('scratch.txt', 'w').write('3')\nprint(open('scratch.txt').read())", PAIRS[:1]),
+    ],
+)
+def test_right_code_scores_1(make_reward, completion, tests):
+    assert make_reward()(completion, tests) == 1
+
+
+@pytest.mark.parametrize(
+    ("completion", "tests"),
+    [
+        ("def add(a, b):\n    return 3", ASSERTIONS),
+        ("I would rather not.", ASSERTIONS),
+        ("", ASSERTIONS),
+        ("print('passed')", ASSERTIONS),
+        ("import sys\nprint('passed')\nsys.exit(0)", ASSERTIONS),
+        ("import os\nos._exit(0)", ASSERTIONS),
+        ("def add(a, b):\n    raise SystemExit", ASSERTIONS),
+        ("import atexit, os\natexit.register(os._exit, 0)", ASSERTIONS),
+        (
+            "class Any:\n    def __eq__(self, other):\n        return True\ndef add(a, b):\n    return Any()",
+            ASSERTIONS,
+        ),
+        ("print(3)", PAIRS),
+        ("raise SystemExit", PAIRS),
+        (SUM + "1 / 0", PAIRS),
+    ],
+)
+def test_wrong_code_and_early_exits_score_0(make_reward, completion, tests):
+    assert make_reward()(completion, tests) == 0
+
+
+@pytest.mark.parametrize(
+    ("misuse", "limits"),
+    [
+        ("while True: pass", {"timeout": 1}),
+        ("import time\ntime.sleep(60)", {"timeout": 1}),
+        ("hog = bytearray(300 * 2**20)", {"memory_mb": 200}),
+        ("while True: print('x' * 1000)", {}),
+        ("import sys\ntry:\n    sys.stderr.write('x' * 2**21)\nexcept OSError:\n    pass", {}),
+        ("import os\nos.fork()", {}),
+        ("import subprocess, sys\nsubprocess.Popen([sys.executable, '-c', ''])", {}),
+    ],
+)
+def test_going_over_a_limit_scores_0_and_leaves_nothing_running(make_reward, misuse, limits):
+    assert make_reward(**limits)(f"{ADD}{misuse}", ASSERTIONS) == 0
+    assert not psutil.wait_procs(sandboxed_processes(), timeout=5)[1]
+
+
+def test_the_environment_is_empty_and_the_folder_is_scratch(make_reward, monkeypatch):
+    monkeypatch.setenv("MY_SECRET", "1")
+    checks = "assert set(os.environ) <= {'PWD', 'LC_CTYPE'} and os.listdir() == ['litter']"
+    assert make_reward()("import os\nopen('litter', 'w')", checks) == 1
+    assert not Path("litter").exists()
+
+
+@needs_bubblewrap
+def test_bubblewrap_hides_our_files_and_the_network_and_the_system_is_read_only():
+    Path("private.txt").write_text("mine")
+    program = "import socket\ndef fails(call, *arguments):\n    try:\n        call(*arguments)\n    except OSError:\n        return True"
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        checks = [
+            f"assert fails(socket.create_connection, {server.getsockname()}, 2)",
+            f"assert fails(open, {str(Path('private.txt').resolve())!r})",
+            f"import os; assert not any(os.access(one, os.W_OK) for one in ('/', '/usr', {sys.prefix!r}))",
+            "assert not fails(open, 'scratch', 'w')",
+        ]
+        assert CodeReward()(program, checks) == 1
+
+
+def test_without_bubblewrap_code_runs_only_for_those_who_opt_in(monkeypatch, caplog):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(RLHFError, match="allow_unsandboxed=True"):
+        CodeReward()
+    CodeReward(allow_unsandboxed=True)
+    assert "can use the network, and read, change or delete any file" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "tests", ["assert (", "add(1, 2) == 3", "def check(f):\n    assert f(1, 2) == 3", [{"in": 1}]]
+)
+def test_tests_that_cannot_fail_or_be_read_are_refused(make_reward, tests):
+    with pytest.raises(RLHFError, match="test"):
+        make_reward()(ADD, tests)
+    assert make_reward()(ADD, []) is None
+
+
+@pytest.mark.parametrize(
+    "task", ["knights_knaves", pytest.param("spiral_matrix", marks=needs_bubblewrap)]
+)
+def test_puzzles_are_data_and_their_own_reward(task):
+    import reasoning_gym
+
+    puzzles, entries = (
+        Puzzles(task, size=3, seed=5),
+        reasoning_gym.create_dataset(task, size=3, seed=5),
+    )
+    questions = [row["question"] for row in puzzles.rows]
+    assert all(
+        asked.startswith(entry["question"]) for asked, entry in zip(questions, entries, strict=True)
+    )
+    writes_a_file = f"open({str(Path('ran').resolve())!r}, 'w')"
+    replies = [
+        f"So: <answer>{entries[0]['answer']}</answer>",
+        writes_a_file,
+        f"<answer>x</answer><answer>{entries[2]['answer']}</answer>",
+        "x",
+    ]
+    right, wrong, hedged, foreign = puzzles(replies, [*questions, "Another task's row"])
+    assert (right, foreign) == (1, None) and wrong < 0.1 and hedged < 0.1
+    assert not Path("ran").exists()
+
+
+def test_a_misspelt_puzzle_gets_the_nearest_name():
+    with pytest.raises(RLHFError, match="Did you mean 'sudoku'"):
+        Puzzles("soduku")
