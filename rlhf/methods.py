@@ -94,7 +94,8 @@ for _method in _BUILT_IN:
 def register_method(name: str, trainer: type[Trainer] | str, **defaults: Any) -> None:
     """Make `name` a method: a trainer class or another method's name, with its own defaults."""
     if isinstance(trainer, str):
-        trainer, defaults = METHODS[trainer].trainer, {**METHODS[trainer].defaults, **defaults}
+        base = METHODS[trainer]
+        trainer, defaults = base.trainer, {**base.defaults, **defaults}
     if not (isinstance(trainer, type) and issubclass(trainer, Trainer)):
         raise ConfigError(
             f"A method is built on one of rlhf's trainers or methods, not {trainer!r}."

@@ -13,7 +13,5 @@ solutions = [
 changed = [re.sub(r"\d$", lambda digit: str((int(digit[0]) + 1) % 10), one) for one in solutions]
 right = sum(math_reward(one, one) == 1 for one in solutions)
 wrong = sum(math_reward(bad, one) == 0 for bad, one in zip(changed, solutions, strict=True))
-print(
-    f"Of {len(solutions):,} solutions, {right:,} score 1; with the answer changed, {wrong:,} score 0."
-)
+print(f"Of {len(solutions):,} solutions, {right:,} score 1; once changed, {wrong:,} score 0.")
 sys.exit(not right == wrong == len(solutions))

@@ -116,9 +116,8 @@ def gspo(
 
 @_built_in("sapo")
 def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, config: Any) -> TokenLoss:
-    tau = torch.where(
-        advantages > 0, *log_probs.new_tensor([config.sapo.tau_pos, config.sapo.tau_neg])
-    )
+    positive, negative = log_probs.new_tensor([config.sapo.tau_pos, config.sapo.tau_neg])
+    tau = torch.where(advantages > 0, positive, negative)
     gate = 4 / tau * torch.sigmoid(tau * (ratio(log_probs, old_log_probs) - 1))
     return -advantages * gate, torch.zeros(())
 

@@ -10,7 +10,7 @@ def reduction_weights(
     """`mask` covers the whole update; rows with no trained token still count as rows."""
     trained = mask.to(dtype)
     rows = max(len(mask), 1)
-    divisors = {
+    divisors: dict[str, Tensor | int] = {
         "token_mean": trained.sum().clamp(min=1),
         "sequence_mean": rows * trained.sum(-1, keepdim=True).clamp(min=1),
         "seq_mean_token_sum_norm": rows * max_seq_len,

@@ -69,7 +69,9 @@ def describe(config_class: type) -> dict[str, FieldInfo]:
         declared = (
             getattr(base, "__dataclass_fields__", {}).get(one.name) for base in config_class.__mro__
         )
-        metadata = next((it.metadata for it in declared if it and it.metadata), {})
+        metadata: Mapping[str, Any] = next(
+            (it.metadata for it in declared if it and it.metadata), {}
+        )
         default = one.default_factory() if callable(one.default_factory) else one.default
         infos[one.name] = FieldInfo(
             one.name, hints[one.name], default, metadata.get("help", ""), metadata.get("bounds", {})

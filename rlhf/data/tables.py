@@ -11,7 +11,7 @@ from datasets import Dataset
 from rlhf.data.limits import RowError
 from rlhf.errors import DataError
 
-BLANK = object()  # what a blank line decodes to
+BLANK: Any = object()  # what a blank line decodes to
 
 
 @dataclass

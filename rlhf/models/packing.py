@@ -94,7 +94,7 @@ class PackedRow:
             ]
         )
         visible = on_path & (keys <= queries[:, None])
-        if is_windowed:
+        if window and is_windowed:
             positions = self.positions[0].cpu()
             visible &= positions[queries, None] - positions[keys] < window
         return as_bias(visible, like)

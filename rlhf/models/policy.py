@@ -116,7 +116,7 @@ class Policy:
         return model
 
     def _with_new_adapter(self, model: Any, new_tokens: list[int]) -> Any:
-        config = copy.deepcopy(self.peft_config)  # peft writes into the config it is given
+        config: Any = copy.deepcopy(self.peft_config)  # peft writes into the config it is given
         config.task_type = config.task_type or ("SEQ_CLS" if self.is_classifier else "CAUSAL_LM")
         config.inference_mode = False
         if new_tokens and isinstance(config, LoraConfig) and not config.modules_to_save:

@@ -53,11 +53,13 @@ class Reward:
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
             raise ConfigError(f"timeout is a number of seconds above 0, not {timeout!r}.")
         inner = function.func if isinstance(function, partial) else function
-        self.function, self.weight, self.on_error = function, float(weight), on_error
+        self.function: Callable[..., Any] = function
+        self.weight: float = float(weight)
+        self.on_error: str = on_error
         self.name: str = name or getattr(inner, "__name__", type(inner).__name__)
-        self.concurrency = concurrency or getattr(inner, "concurrency", None)
-        self.timeout = timeout or getattr(inner, "time_limit", None)
-        self.signature = Signature(function, self.name)
+        self.concurrency: int | None = concurrency or getattr(inner, "concurrency", None)
+        self.timeout: float | None = timeout or getattr(inner, "time_limit", None)
+        self.signature: Signature = Signature(function, self.name)
 
     def _start(
         self, samples: Sequence[Sample], of_run: Mapping[str, Any]

@@ -30,7 +30,9 @@ def math_reward(completion: str, answer: Any = None, solution: Any = None) -> fl
     if gold is None:
         return None
     visible = plain(after_reasoning(completion))
-    candidates = list(dict.fromkeys(marked_answers(visible))) or [last_answer(visible)]
+    candidates: list[str | None] = [*dict.fromkeys(marked_answers(visible))] or [
+        last_answer(visible)
+    ]
     if len(candidates) > _MOST_MARKED:
         return 0.0
     # Every marked answer must be right, so that listing candidates earns nothing.

@@ -92,7 +92,7 @@ def discerning(value: Any) -> Any:
 def compiled_checks(source: str) -> Any:
     tree = ast.parse(source)
     for node in [one for one in ast.walk(tree) if isinstance(one, ast.Compare)]:
-        sides = [
+        sides: list[ast.expr] = [
             ast.Call(ast.Name("__discerning__", ast.Load()), [one], [])
             for one in (node.left, *node.comparators)
         ]

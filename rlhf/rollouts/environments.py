@@ -33,6 +33,7 @@ _JSON_TYPES = {
     dict: "object",
 }
 _CALL_OPENING = re.compile(r"""\{\s*["']name["']\s*:""")
+_MISTRAL_OPENING = re.compile(r"\[TOOL_CALLS\]([\w.-]+)\[ARGS\]")
 _LONGEST_RESULT = 100_000  # characters; the token limit decides how much of it the model sees
 _MOST_CALLS = 16  # in one turn
 
@@ -89,9 +90,14 @@ class Toolbox:
                 parsed = self._parser.parse_response(text, prefix=self._opening, tools=self.schemas)
                 if calls := parsed.get("tool_calls"):
                     return [call["function"] for call in calls]
+        text = text.rpartition("</think>")[2]
+        if openings := list(_MISTRAL_OPENING.finditer(text)):
+            return [
+                {"name": one[1], "arguments": json.JSONDecoder().raw_decode(text, one.end())[0]}
+                for one in openings
+            ]
         # Most templates write a call as JSON with a name, whatever they put around it.
         calls, end = [], 0
-        text = text.rpartition("</think>")[2]
         while opening := _CALL_OPENING.search(text, end):
             call, end = json.JSONDecoder().raw_decode(text, opening.start())
             arguments = call.get("arguments", call.get("parameters"))

@@ -64,7 +64,7 @@ class Engine:
         def run() -> dict[int, Tensor]:
             units = [[row] for row in self._my_rows(batch, batch.mask.any(1).tolist())]
             budget = self.pass_tokens * _INFERENCE_FACTOR
-            found = {}
+            found: dict[int, Tensor] = {}
             with scorer.running():
                 for rows in plan_passes(batch, units, budget, packed=scorer.plan.packed):
                     scores = scorer(batch[rows])

@@ -1,13 +1,13 @@
 """The base of the online methods that train a critic."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from rlhf.algorithms import shaping
 from rlhf.algorithms.advantages import discounted_sums
 from rlhf.algorithms.value_loss import explained_variance, value_loss
-from rlhf.config.online import PPOConfig
+from rlhf.config.online import CriticConfig, PPOConfig
 from rlhf.console import logger
 from rlhf.errors import ModelError
 from rlhf.models.loading import ModelSource, is_classifier
@@ -19,7 +19,7 @@ from rlhf.types import Batch, Loss, TokenScores, present
 
 
 class CriticTrainer(OnlineTrainer):
-    config_class = PPOConfig
+    config_class: ClassVar[type[CriticConfig]] = PPOConfig
 
     def begin(self) -> None:
         super().begin()

@@ -289,7 +289,7 @@ class Run:
         if self.settled is None or self.settled["step"] == self.saved_step:
             return
         fixed = {"identity": self.identity, "config": self.config.to_dict(), "before": self.before}
-        state = self.settled | fixed | {"history": self.history}
+        state: dict[str, Any] = self.settled | fixed | {"history": self.history}
         write_checkpoint(
             self.folder.path, state["step"], state, partial(saving.write_tensors, self.trainer)
         )

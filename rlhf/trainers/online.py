@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from rlhf.algorithms.advantages import estimate_advantages
 from rlhf.algorithms.kl import adapted_kl_coeff, token_kl
 from rlhf.algorithms.reductions import reduction_weights
 from rlhf.algorithms.registry import POLICY_LOSSES
-from rlhf.config.online import GRPOConfig
+from rlhf.config.online import GRPOConfig, OnlineConfig
 from rlhf.console import logger
 from rlhf.data.dataset import TrainingData
 from rlhf.models.scorer import PolicyScorer
@@ -38,7 +38,7 @@ _LOGGED_EVALUATION_SAMPLES = 200
 
 
 class OnlineTrainer(Trainer):
-    config_class = GRPOConfig
+    config_class: ClassVar[type[OnlineConfig]] = GRPOConfig
     need = "prompts"
 
     def __init__(

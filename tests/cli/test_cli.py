@@ -18,7 +18,7 @@ def test_flags_go_on_top_of_a_config_file_and_the_saved_config_repeats_the_run(m
     write_lines("prompts.jsonl", [{"ask": one} for one in PROMPTS])
     Path("run.yaml").write_text(
         f"method: rloo\nmodel: {model_folder}\ndata: prompts.jsonl\nreward: hooks.py:size\n"
-        "lora: {{r: 2, use_rslora: true}}\n"
+        "lora: {r: 2, use_rslora: true}\n"
         "max_steps: 9\nlearning_rate: 1e-3\nmax_completion_length: 4\nsapo: {tau_pos: 3}\n"
     )
     flags = (

@@ -45,13 +45,14 @@ def sandboxed_processes():
     [
         (ADD, ASSERTIONS),
         (
-            f"<think>```python\nx\n```</think>Here:\n```python\n{ADD}```\nUse it so:\n```python\nadd(1, 2)\n```",
+            f"<think>```python\nx\n```</think>Here:\n```python\n{ADD}```\n"
+            "Use it so:\n```python\nadd(1, 2)\n```",
             "\n".join(ASSERTIONS),
         ),
         (f"```\n{ADD}\nif __name__ == '__main__':\n    input()", ASSERTIONS),
         (
-            "import dataclasses, threading\nthread = threading.Thread(target=print)\nthread.start()\n"
-            + ADD,
+            "import dataclasses, threading\n"
+            "thread = threading.Thread(target=print)\nthread.start()\n" + ADD,
             ASSERTIONS,
         ),
         (SUM, PAIRS),
@@ -78,7 +79,8 @@ def test_right_code_scores_1(make_reward, completion, tests):
         ("def add(a, b):\n    raise SystemExit", ASSERTIONS),
         ("import atexit, os\natexit.register(os._exit, 0)", ASSERTIONS),
         (
-            "class Any:\n    def __eq__(self, other):\n        return True\ndef add(a, b):\n    return Any()",
+            "class Any:\n    def __eq__(self, other):\n        return True\n"
+            "def add(a, b):\n    return Any()",
             ASSERTIONS,
         ),
         ("print(3)", PAIRS),
@@ -117,12 +119,15 @@ def test_the_environment_is_empty_and_the_folder_is_scratch(make_reward, monkeyp
 @needs_bubblewrap
 def test_bubblewrap_hides_our_files_and_the_network_and_the_system_is_read_only():
     Path("private.txt").write_text("mine")
-    program = "import socket\ndef fails(call, *arguments):\n    try:\n        call(*arguments)\n    except OSError:\n        return True"
+    program = (
+        "import os, socket\ndef fails(call, *arguments):\n"
+        "    try:\n        call(*arguments)\n    except OSError:\n        return True"
+    )
     with socket.create_server(("127.0.0.1", 0)) as server:
         checks = [
             f"assert fails(socket.create_connection, {server.getsockname()}, 2)",
             f"assert fails(open, {str(Path('private.txt').resolve())!r})",
-            f"import os; assert not any(os.access(one, os.W_OK) for one in ('/', '/usr', {sys.prefix!r}))",
+            f"assert not any(os.access(one, os.W_OK) for one in ('/', '/usr', {sys.prefix!r}))",
             "assert not fails(open, 'scratch', 'w')",
         ]
         assert CodeReward()(program, checks) == 1

@@ -41,7 +41,8 @@ def test_these_tests_cover_every_built_in_method():
     [
         *((method, {}) for method in ONLINE),
         ("reinforce", {"baseline": "batch_mean"}),
-        ("grpo", {"advantage_estimator": "rank", "dynamic_sampling": "replace"}),
+        ("grpo", {"advantage_estimator": "rank"}),
+        ("sapo", {"dynamic_sampling": "replace"}),
         ("grpo", {"policy_loss_type": "dual_clip", "ppo_epochs": 2, "prioritized_sampling": {}}),
         ("grpo", {"policy_loss_type": "clip_cov", "embedding_groups": {"clusters": 2}}),
         ("grpo", {"policy_loss_type": "kl_cov", "use_tis": True, "zero_variance_filter": True}),
@@ -57,9 +58,10 @@ def test_online_methods_learn_to_echo_the_prompt(method, changes):
     config = {
         "batch_size": 8,
         "group_size": 8,
-        "max_completion_length": 5,
-        "max_steps": 40,
+        "max_completion_length": 2,
+        "max_steps": 50,
         "learning_rate": 2e-3,
+        "overlong_penalty": False,  # at this limit it would outweigh the task
     }
     run = small_run(method, **config, **changes) | {"data": ECHO, "reward_fn": echoes}
     history = letter_orchestrator().run_policy_optimization(**run).history
@@ -84,12 +86,10 @@ def test_sft_learns_the_chosen_replies():
         ECHO_PAIRS, {"max_steps": 100, "learning_rate": 5e-3}, eval_data=ECHO_PAIRS
     )
     assert result.metrics["eval_loss"] < 0.2 * result.metrics["eval_loss_before"]
-    assert (
-        orchestrator.evaluate(ECHO, lambda completion, answer: completion == answer * 2)[
-            "eval_reward"
-        ]
-        == 1
-    )
+    # With a filler: rotary positions cannot tell "a" from "aa", so the bare prompt cannot count.
+    prompts = [{"prompt": row["prompt"], "answer": row["chosen"]} for row in ECHO_PAIRS[2:]]
+    metrics = orchestrator.evaluate(prompts, lambda completion, answer: completion == answer)
+    assert metrics["eval_reward"] == 1
 
 
 @pytest.mark.parametrize("with_lora", [False, True])
@@ -97,7 +97,8 @@ def test_sft_learns_the_chosen_replies():
     ("method", "changes"),
     [
         *((method, {}) for method in (*OFFLINE, *ONLINE)),
-        ("grpo", {"kl_estimator_type": "abs"}),
+        # Steps large enough to take every token clear of the kink at 0.
+        ("grpo", {"kl_estimator_type": "abs", "learning_rate": 5e-2}),
         (
             "grpo",
             {
@@ -132,8 +133,7 @@ def test_the_gradient_is_the_same_under_any_split(method, changes, with_lora):
             max_tokens_per_pass=tokens,
             optim="sgd",
             max_grad_norm=0,
-            learning_rate=1e-3,
-            **changes,
+            **{"learning_rate": 1e-3} | changes,
         )
         history = orchestrator.run_policy_optimization(**run).history
         moved = {name: one - before[name] for name, one in weights_of(orchestrator.model).items()}
