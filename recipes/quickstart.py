@@ -14,6 +14,14 @@ from rlhf import GRPOConfig, RLHFOrchestrator
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = 100
+SETTINGS: dict[str, Any] = {
+    "batch_size": 4,
+    "group_size": 8,
+    "max_completion_length": 16,
+    "learning_rate": 2e-4,
+    "kl_coeff": 0.0,
+    "loss_reduction": "token_mean",
+}
 
 
 def make_sums() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -56,15 +64,7 @@ def main() -> None:
         options.model, peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     )
     config = GRPOConfig(
-        output_dir=options.output_dir,
-        max_steps=options.max_steps,
-        seed=options.seed,
-        batch_size=4,
-        group_size=8,
-        max_completion_length=16,
-        learning_rate=2e-4,
-        kl_coeff=0.0,
-        loss_reduction="token_mean",
+        output_dir=options.output_dir, max_steps=options.max_steps, seed=options.seed, **SETTINGS
     )
     result = orchestrator.run_policy_optimization(
         "grpo", train, config, is_correct, eval_data=held_out

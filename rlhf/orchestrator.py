@@ -30,7 +30,8 @@ class RLHFOrchestrator:
         """The current policy."""
         if self._policy.model is None:
             cluster = Cluster()
-            self._policy.load(cluster.device, cluster.wants_bf16, METHODS["sft"].configure().seed)
+            seed = METHODS["sft"].configure().seed
+            self._policy.load(cluster.device, cluster.wants_bf16, seed, on_host=cluster.wants_fsdp)
         return self._policy.model
 
     @property

@@ -107,6 +107,12 @@ class TokenScores:
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
     values: Tensor | None = None
+    router_loss: Tensor | None = None  # [rows]
+
+    @property
+    def main(self) -> Tensor:
+        """A policy's log-probs, or a critic's values."""
+        return present(self.values if self.log_probs is None else self.log_probs)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import string
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
 from rlhf.rewards.sandbox import why_no_bubblewrap
+from rlhf.rollouts.sampler import Sampler
 from rlhf.types import Completion
 
 ROOT = Path(__file__).parents[1]
@@ -142,6 +144,12 @@ def same_weights(first, second):
     )
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
@@ -167,7 +175,7 @@ class Gradients(TrainerCallback):
         )
 
 
-class FixedSampler:
+class FixedSampler(Sampler):
     """Gives each group the same completions, in order."""
 
     def __init__(self, completions):

@@ -8,7 +8,7 @@ from rlhf.config.schema import Checked, option
 from rlhf.errors import ConfigError
 
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "inverse_sqrt"]
-Optimizer = Literal["adamw_torch", "adamw_torch_fused", "sgd"]
+Optimizer = Literal["adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "sgd"]
 
 
 @dataclass(kw_only=True)
@@ -78,6 +78,11 @@ class TrainingConfig(Checked):
     )
     fp16: bool = option(False, "Refused: float16 overflows in probability ratios. Use bf16.")
     gradient_checkpointing: bool = option(False, "Recompute activations to save memory.")
+    fsdp: bool = option(False, "Shard weights, gradients and optimizer over the processes (FSDP2).")
+    load_in_4bit: bool = option(False, "QLoRA: hold the frozen base in 4 bits. Needs an adapter.")
+    router_aux_loss_coef: float = option(
+        0.0, "The weight of a mixture-of-experts model's load-balancing loss.", at_least=0
+    )
     trust_remote_code: bool = option(False, "Let a model's repository run its own code.")
 
     def __post_init__(self) -> None:

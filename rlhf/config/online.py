@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from rlhf.config.base import TrainingConfig
-from rlhf.config.schema import Checked, Derived, option
+from rlhf.config.schema import Checked, Derived, is_address, option
 from rlhf.errors import ConfigError
 
 Reduction = Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm"]
@@ -67,6 +67,26 @@ class EmbeddingGroups(Checked):
 
 
 @dataclass(kw_only=True)
+class VLLM(Checked):
+    url: str | None = option(None, "A server's address. Unset: vLLM runs in each process.")
+    overlap: bool = option(False, "Have the server sample the next batch while this one trains.")
+    timeout: float = option(600.0, "Seconds to wait for one completion.", above=0)
+    retry_seconds: float = option(300.0, "How long a failing server is tried again.", at_least=0)
+    gpu_memory_utilization: float = option(
+        0.3, "With no url, the share of each GPU that vLLM takes.", above=0, below=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.url is not None and not is_address(self.url):
+            raise ConfigError(
+                "vllm's url is like http://localhost:8000. A key goes in VLLM_API_KEY."
+            )
+        if self.overlap and self.url is None:
+            raise ConfigError("overlap needs a server: set vllm's url.")
+
+
+@dataclass(kw_only=True)
 class OnlineConfig(TrainingConfig):
     """Fields of the methods that sample their completions. The defaults are GRPO's."""
 
@@ -77,6 +97,7 @@ class OnlineConfig(TrainingConfig):
     top_p: float = option(1.0, "Sample from this much probability.", above=0, at_most=1)
     top_k: int | None = option(0, "Sample from this many tokens. 0: all.", at_least=0)
     sampler_batch_size: int = option(64, "Completions decoded at once a process.", at_least=1)
+    vllm: VLLM | None = option(None, "Sample with vLLM instead of the built-in sampler.")
 
     max_turns: int = option(
         8, "Most turns of the model in an environment or with tools.", at_least=1
@@ -113,7 +134,9 @@ class OnlineConfig(TrainingConfig):
     cispo: CISPO = option(CISPO, "Settings of the cispo loss.")
     clip_cov: ClipCov = option(ClipCov, "Settings of the clip_cov loss.")
     kl_cov: KLCov = option(KLCov, "Settings of the kl_cov loss.")
-    use_tis: bool = option(False, "Correct for a sampler that differs from the policy.")
+    use_tis: bool | None = option(
+        None, "Correct for a sampler that differs from the policy. Unset: on with vllm."
+    )
     tis_imp_ratio_cap: float = option(5.0, "The cap on that correction.", above=0)
 
     kl_coeff: float = option(0.1, "The weight of the KL. 0 needs no reference.", at_least=0)
@@ -141,6 +164,10 @@ class OnlineConfig(TrainingConfig):
         for side in ("eps_clip_low", "eps_clip_high"):
             if getattr(self, side) is None:
                 setattr(self, side, Derived(self.clip_ratio))
+        if self.use_tis is None:
+            vars(self)["use_tis"] = Derived(self.vllm is not None)
+        if self.vllm and self.vllm.overlap and not self.use_tis:
+            raise ConfigError("overlap samples from the last step's weights, which needs use_tis.")
         self.advantage_estimator = self.advantage_estimator.strip().lower()
         self.policy_loss_type = self.policy_loss_type.strip().lower()
         POLICY_LOSSES[self.policy_loss_type]

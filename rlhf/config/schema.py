@@ -7,8 +7,10 @@ import operator
 import os
 import types
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+from urllib.parse import urlsplit
 
 from rlhf.console import excerpt
 from rlhf.errors import ConfigError, suggest
@@ -36,6 +38,8 @@ _FOREIGN_NAMES = {
     "num_iterations": "ppo_epochs",
     "per_device_train_batch_size": "batch_size",
     "scale_rewards": "grpo_norm_by_std",
+    "use_vllm": "vllm",
+    "vllm_server_base_url": "vllm",
 }
 
 
@@ -45,6 +49,14 @@ def option(default: Any, help: str, **bounds: float) -> Any:
     if callable(default):
         return dataclasses.field(default_factory=default, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def is_address(url: str) -> bool:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        has_host = bool(parts.hostname) and parts.port != 0
+        return parts.scheme in ("http", "https") and has_host and not parts.username
+    return False
 
 
 class Derived(float):

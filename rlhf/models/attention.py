@@ -51,7 +51,9 @@ def as_bias(visible: Tensor, like: Tensor) -> Tensor:
     return torch.where(visible.to(like.device), 0.0, -torch.inf).to(like.dtype)
 
 
-def run_with_layout(body: nn.Module, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+def run_with_layout(
+    body: nn.Module, ids: Tensor, positions: Tensor, layout: Layout, **options: Any
+) -> Any:
     return body(
         input_ids=ids,
         position_ids=positions,
@@ -59,7 +61,8 @@ def run_with_layout(body: nn.Module, ids: Tensor, positions: Tensor, layout: Lay
         attention_mask=torch.zeros(1, 1, 1, 1, device=ids.device),
         use_cache=False,
         rlhf_layout=layout,
-    ).last_hidden_state
+        **options,
+    )
 
 
 def _attention(

@@ -100,7 +100,7 @@ class Decoder:
     def admit(self, prompts: Sequence[list[int]]) -> Tensor:
         """Add rows after the live ones."""
         row = _Prefill(self._cache, prompts, self.device)
-        hidden = run_with_layout(self.scorer.body, row.ids, row.positions, row)[0]
+        hidden = run_with_layout(self.scorer.body, row.ids, row.positions, row).last_hidden_state[0]
         ends = torch.stack([path[-1] for path in row.paths]).to(self.device)
         distinct, of_row = ends.unique(return_inverse=True)
         return self.scorer.head(hidden[distinct])[of_row]
@@ -108,7 +108,9 @@ class Decoder:
     def step(self, tokens: Sequence[int]) -> Tensor:
         step = _Step(self._cache, self.device)
         ids = torch.tensor(tokens, device=self.device)[:, None]
-        hidden = run_with_layout(self.scorer.body, ids, step.positions[:, None], step)
+        hidden = run_with_layout(
+            self.scorer.body, ids, step.positions[:, None], step
+        ).last_hidden_state
         return self.scorer.head(hidden[:, 0])
 
     def drop(self, finished: Sequence[bool]) -> list[int]:

@@ -149,13 +149,15 @@ class ModelSource:
             raise ModelError(f"{os.fspath(name)} has no tokenizer files. Pass a tokenizer too.")
         return tokenizer
 
-    def load(self, dtype: torch.dtype, *, classifier: bool = False, vocabulary: int = 0) -> Any:
+    def load(
+        self, dtype: torch.dtype, *, classifier: bool = False, vocabulary: int = 0, **options: Any
+    ) -> Any:
         """The model with its adapter. `vocabulary` is how many tokens that adapter expects."""
         if self.loaded is not None:
             return self.loaded
         auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
         auto = AutoModelForTokenClassification if classifier and self.classifies_tokens else auto
-        options = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
+        options |= {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
         if classifier and self.adapter and not is_classifier(self.config):
             options["num_labels"] = 1
         with _explained(f"the model {self.name!r}"), quiet_transformers():

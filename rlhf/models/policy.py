@@ -7,12 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
-from safetensors.torch import load_file
+from peft import (
+    LoraConfig,
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    set_peft_model_state_dict,
+)
+from safetensors.torch import load_file, save_file
 
 from rlhf.console import logger
 from rlhf.errors import ModelError
-from rlhf.models import weights
+from rlhf.models import quantized, weights
 from rlhf.models.loading import (
     ModelSource,
     grow_embeddings,
@@ -69,26 +76,41 @@ class Policy:
     def transformer(self) -> Any:
         return unwrapped(self.model)
 
-    def load(self, device: torch.device, bf16: bool | None, seed: int) -> torch.dtype:
-        """Have the model on `device`, and return the type to compute in."""
+    def load(
+        self,
+        device: torch.device,
+        bf16: bool | None,
+        seed: int,
+        *,
+        on_host: bool = False,
+        in_4bit: bool = False,
+    ) -> torch.dtype:
+        """Have the model on `device`, or ready to be sharded, and return the type to compute in."""
         existing = self.source.loaded if self.model is None else self.model
         dtype = weights.choose_dtype(bf16, device, existing)
+        if in_4bit and existing is not None and not quantized.is_quantized(existing):
+            raise ModelError("load_in_4bit is set, but the model is already loaded unquantized.")
         if self.model is None:
+            options = quantized.loading_options(device, dtype) if in_4bit else {}
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
-                self.model = self._build(dtype if self.uses_adapter else torch.float32)
-        weights.place(self.model, device, dtype)
+                self.model = self._build(dtype if self.uses_adapter else torch.float32, options)
+        weights.place(self.model, torch.device("cpu") if on_host else device, dtype)
         return dtype
 
-    def prepare(self, device: torch.device, bf16: bool | None, seed: int) -> Plan:
-        dtype = self.load(device, bf16, seed)
+    def plan(self, dtype: torch.dtype) -> Plan:
         if self._plan is None or self._plan.dtype != dtype:
             self._plan = probe(self.transformer, dtype)
         return self._plan
 
-    def _build(self, dtype: torch.dtype) -> Any:
+    def _build(self, dtype: torch.dtype, options: dict[str, Any]) -> Any:
         vocabulary = len(self.tokenizer)
-        model = self.source.load(dtype, classifier=self.is_classifier, vocabulary=vocabulary)
+        model = self.source.load(
+            dtype, classifier=self.is_classifier, vocabulary=vocabulary, **options
+        )
+        if quantized.is_quantized(model) and not self.uses_adapter:
+            raise ModelError("Quantized weights cannot be trained. Pass a LoraConfig (--lora).")
+        quantized.keep_differentiable(model)
         if not self.is_classifier and unwrapped(model).get_output_embeddings() is None:
             raise ModelError(f"{type(model).__name__} is not a causal language model.")
         if model.config.is_encoder_decoder:
@@ -144,6 +166,15 @@ class Policy:
         with quiet_transformers():
             self.model.save_pretrained(folder, **options)
         self.tokenizer.save_pretrained(folder)
+
+    def save_adapter(self, folder: Path) -> None:
+        """The active adapter alone, for a sampler."""
+        name = self.model.active_adapter
+        tensors = get_peft_model_state_dict(
+            self.model, adapter_name=name, save_embedding_layers=False
+        )
+        self.model.active_peft_config.save_pretrained(folder)
+        save_file(tensors, folder / "adapter_model.safetensors")
 
     def restore(self, folder: Path) -> None:
         if self.uses_adapter:

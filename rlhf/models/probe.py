@@ -92,7 +92,9 @@ def _check_packing(
         raise NotImplementedError("its attention cannot be replaced")
     attention.install(model)
     row = _WatchedRow(sequences, model.device)
-    hidden = attention.run_with_layout(model.base_model, row.ids, row.positions, row)[0]
+    hidden = attention.run_with_layout(
+        model.base_model, row.ids, row.positions, row
+    ).last_hidden_state[0]
     if len(row.windows) != config.num_hidden_layers:
         raise NotImplementedError("not every layer uses the replaced attention")
     # A short probe never reaches the edge of a window, so check that we were told of it.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlhf.algorithms.router import balance_loss
 from rlhf.errors import ModelError
 from rlhf.models.attention import run_with_layout
 from rlhf.models.head import Head
@@ -30,15 +31,17 @@ class Scorer(nn.Module):
     def __init__(self, body: nn.Module, plan: Plan) -> None:
         super().__init__()
         self.body, self.plan = body, plan
+        self._with_router = False
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
     @contextmanager
-    def running(self, *, recompute: bool = False) -> Iterator[None]:
+    def running(self, recompute: bool = False, with_router: bool = False) -> Iterator[None]:
         """Set the model up for a series of passes, their backward passes included."""
         self.eval()
+        self._with_router = with_router
         forwards = dict(training_products(self, self.plan.dtype))
         if recompute:
             layers = [one for one in self.modules() if isinstance(one, GradientCheckpointingLayer)]
@@ -51,8 +54,8 @@ class Scorer(nn.Module):
         with replaced_forwards(forwards):
             yield
 
-    def states(self, batch: Batch) -> Tensor:
-        """[scored tokens, width], in the order of `batch.mask`'s true entries."""
+    def states(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """[scored tokens, width], in the order of `batch.mask`; and each row's router loss."""
         sequences, places = [], []
         for prompt, completion, mask in zip(
             batch.prompts, batch.completions, batch.mask.cpu(), strict=True
@@ -61,15 +64,27 @@ class Scorer(nn.Module):
             # Nothing that is scored depends on the last scored token, or on those after it.
             sequences.append(prompt + completion.ids[: int(scored[-1]) if len(scored) else 0])
             places.append(scored + len(prompt) - 1)
+        options = {"output_router_logits": True} if self._with_router else {}
         if self.plan.packed:
             row = PackedRow(sequences, self.device)
-            hidden = run_with_layout(self.body, row.ids, row.positions, row)[0]
-            wanted = [path[place] for path, place in zip(row.paths, places, strict=True)]
+            output = run_with_layout(self.body, row.ids, row.positions, row, **options)
+            paths = row.paths
         else:
-            hidden = self._padded(sequences).flatten(0, 1)
-            width = max(map(len, sequences))
-            wanted = [number * width + place for number, place in enumerate(places)]
-        return hidden.index_select(0, torch.cat(wanted).to(self.device))
+            output, width = self._padded(sequences, options), max(map(len, sequences))
+            paths = [row * width + torch.arange(len(one)) for row, one in enumerate(sequences)]
+        hidden = output.last_hidden_state if self.plan.chunked_head else output.logits
+        wanted = torch.cat([path[place] for path, place in zip(paths, places, strict=True)])
+        states = hidden.flatten(0, 1).index_select(0, wanted.to(self.device))
+        return states, self._router_loss(output, paths) if self._with_router else None
+
+    def _router_loss(self, output: Any, paths: list[Tensor]) -> Tensor:
+        body: Any = self.body
+        top_k = getattr(body.config.get_text_config(), "num_experts_per_tok", None)
+        if not top_k or not getattr(output, "router_logits", None):
+            raise ModelError(
+                f"router_aux_loss_coef is set, but {type(body).__name__} reports no router logits."
+            )
+        return balance_loss(output.router_logits, top_k, paths)
 
     @torch.no_grad()
     def embed(self, prompts: list[list[int]]) -> Tensor:
@@ -78,17 +93,17 @@ class Scorer(nn.Module):
             Batch.of([Group(prompt[:1], [Completion([*prompt[1:], 0])])]) for prompt in prompts
         ]
         with autocast(self.device, self.plan.dtype):
-            means = [self.states(batch).float().mean(0) for batch in batches]
+            means = [self.states(batch)[0].float().mean(0) for batch in batches]
         return nn.functional.normalize(torch.stack(means)).cpu()
 
-    def _padded(self, sequences: list[list[int]]) -> Tensor:
+    def _padded(self, sequences: list[list[int]], options: dict[str, Any]) -> Any:
         # Padding on the right comes after everything scored, so no causal layer can see it.
-        output = self.body(
+        return self.body(
             input_ids=pad(sequences, torch.long).to(self.device),
             attention_mask=pad([[1] * len(one) for one in sequences], torch.long).to(self.device),
             use_cache=False,
+            **options,
         )
-        return output.last_hidden_state if self.plan.chunked_head else output.logits
 
 
 def _spread(values: Tensor, mask: Tensor) -> Tensor:
@@ -108,10 +123,12 @@ class PolicyScorer(Scorer):
         targets = ids[batch.mask.cpu()].to(self.device)
         with_entropy = self.with_entropy and torch.is_grad_enabled()
         with autocast(self.device, self.plan.dtype):
-            scores = self.head.score(self.states(batch), targets, self.temperature, with_entropy)
+            states, router_loss = self.states(batch)
+            scores = self.head.score(states, targets, self.temperature, with_entropy)
         return TokenScores(
             log_probs=_spread(scores[:, 0], batch.mask),
             entropy=_spread(scores[:, 1], batch.mask) if with_entropy else None,
+            router_loss=router_loss,
         )
 
 
@@ -124,5 +141,6 @@ class ValueScorer(Scorer):
 
     def forward(self, batch: Batch) -> TokenScores:
         with autocast(self.device, self.plan.dtype):
-            states = self.states(batch)
-        return TokenScores(values=_spread(self.head(states.float())[:, 0], batch.mask))
+            states, router_loss = self.states(batch)
+        values = _spread(self.head(states.float())[:, 0], batch.mask)
+        return TokenScores(values=values, router_loss=router_loss)

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.errors import ModelError
-from rlhf.models import weights
+from rlhf.models import quantized, weights
 from rlhf.models.loading import ModelSource, is_classifier, unwrapped
 from rlhf.models.policy import Policy
 from rlhf.models.probe import Plan, probe
@@ -68,34 +68,41 @@ def load_value_scorer(name: str, policy: Policy, dtype: torch.dtype, seed: int) 
             except ValueError as error:
                 raise ModelError(f"The policy's adapter does not fit {name}: {error}") from error
     weights.place(model, policy.transformer.device, dtype)
+    quantized.keep_differentiable(model)
     return value_scorer(unwrapped(model), probe(unwrapped(model), dtype))
 
 
 def _merged(module: nn.Module) -> Any:
     """A copy with its adapters folded into plain layers."""
     module = copy.deepcopy(module)
-    _fold_adapters(module.float())
-    return module
+    _fold_adapters(module)
+    return module.float()
 
 
 def _fold_adapters(parent: nn.Module) -> None:
     child: Any
     for name, child in list(parent.named_children()):
         if isinstance(child, AuxiliaryTrainingWrapper):
-            plain = child.unload_and_optionally_merge_module(
+            plain = child.float().unload_and_optionally_merge_module(
                 merge=True, safe_merge=False, adapter_names=None
             )
             setattr(parent, name, plain)
+        elif isinstance(child, BaseTunerLayer) and quantized.is_quantized(child):
+            plain = quantized.dequantized(child.get_base_layer())
+            plain.weight.data += sum(map(child.get_delta_weight, child.active_adapters))
+            setattr(parent, name, plain)
         elif isinstance(child, BaseTunerLayer):
-            child.merge()
+            child.float().merge()
             setattr(parent, name, child.get_base_layer())
         else:
+            setattr(parent, name, quantized.dequantized(child))
             _fold_adapters(child)
 
 
 def empty_classifier(config: Any, pad_token_id: int) -> Any:
     """A one-score sequence classifier of this architecture, with no weights yet."""
     config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
     config.num_labels = 1
     config.pad_token_id = config.get_text_config().pad_token_id = pad_token_id
     config._attn_implementation = None

@@ -3,16 +3,13 @@
 import json
 import random
 import re
-import urllib.error
-import urllib.request
-from contextlib import suppress
-from http.client import HTTPException
 from time import sleep
 from typing import Any
-from urllib.parse import urlsplit, urlunsplit
 
+from rlhf.config.schema import is_address
 from rlhf.errors import ConfigError, RewardError
 from rlhf.rewards.text import after_reasoning
+from rlhf.runtime.http import Endpoint, RequestFailed
 
 _RUBRIC = "How helpful, correct and clear is the reply?"
 _INSTRUCTIONS = (
@@ -21,16 +18,7 @@ _INSTRUCTIONS = (
     "End with a line of the form 'Score: N', where N is from 0 (worst) to 10 (best)."
 )
 _SCORE = re.compile(r"(?:\bscore\W{0,5}?[:=][\s*]*|\A)(\d+(?:\.\d+)?)(?: ?/ ?10)?[\s*.}]*\Z", re.I)
-_WORTH_RETRYING = (408, 409, 425, 429)
 _LONGEST_WAIT = 60.0
-_LARGEST_REPLY = 2**22
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would carry the key to another host."""
-
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
 
 
 class JudgeReward:
@@ -56,18 +44,13 @@ class JudgeReward:
         retries: int = 5,
         first_wait: float = 1.0,
     ) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+        if not is_address(url):
             raise ConfigError("The judge's url is like https://host/v1; pass a key as api_key.")
-        self._key = (api_key or "").strip()
-        if not re.fullmatch(r"[!-~]*", self._key):
-            raise ConfigError("api_key holds a space or a character that a header cannot carry.")
         if retries < 0 or timeout <= 0 or first_wait < 0:
             raise ConfigError("retries and first_wait are at least 0, and timeout is above 0.")
-        path = parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self._url, self._host = urlunsplit(parts._replace(path=path)), parts.netloc
+        self._endpoint = Endpoint(url, api_key, timeout, "/chat/completions")
         self._model, self._instructions = model, _INSTRUCTIONS.format(rubric=rubric)
-        self._request_timeout, self._retries, self._first_wait = timeout, retries, first_wait
+        self._retries, self._first_wait = retries, first_wait
         self._jitter = random.Random()  # not the global one, which users' hooks may rely on
         self.concurrency = concurrency
         self.time_limit = (retries + 1) * (timeout + _LONGEST_WAIT)
@@ -80,7 +63,7 @@ class JudgeReward:
             {"role": "system", "content": self._instructions},
             {"role": "user", "content": json.dumps(material, ensure_ascii=False, default=str)},
         ]
-        body = json.dumps({"model": self._model, "messages": messages}).encode()
+        body = {"model": self._model, "messages": messages}
         problem, asked_wait = "", 0.0
         for attempt in range(self._retries + 1):
             if attempt:
@@ -88,36 +71,15 @@ class JudgeReward:
                 sleep(min(max(wait, asked_wait), _LONGEST_WAIT))
             problem, asked_wait = "", 0.0
             try:
-                if (grade := _grade(self._post(body))) is not None:
+                if (grade := _grade(self._endpoint.call("/chat/completions", body))) is not None:
                     return grade / 10
-            except urllib.error.HTTPError as error:
-                problem = f"HTTP {error.code}: {self._without_key(error.read(4096))[:300]}"
-                with suppress(ValueError):
-                    asked_wait = float(error.headers.get("Retry-After", 0))
-                if error.code < 500 and error.code not in _WORTH_RETRYING:
+            except RequestFailed as error:
+                problem, asked_wait = str(error), error.asked_wait
+                if not error.may_pass:
                     break
-            except (OSError, HTTPException) as error:
-                problem = self._without_key(repr(error).encode())
-        if problem:  # raised out here, so that no exception with the request in it is chained
-            raise RewardError(f"The judge at {self._host} failed: {problem}")
+        if problem:
+            raise RewardError(f"The judge at {self._endpoint.host} failed: {problem}")
         return None
-
-    def _post(self, body: bytes) -> bytes:
-        headers = {"Content-Type": "application/json"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
-        request = urllib.request.Request(self._url, body, headers)
-        with urllib.request.build_opener(_NoRedirects).open(
-            request, timeout=self._request_timeout
-        ) as response:
-            return response.read(_LARGEST_REPLY)
-
-    def _without_key(self, reply: bytes) -> str:
-        """Servers quote a key that they refuse."""
-        text = reply.decode(errors="replace")
-        for spelling in (self._key, self._key.replace("/", "\\/")) if self._key else ():
-            text = text.replace(spelling, "[key]")
-        return text
 
 
 def _grade(reply: bytes) -> float | None:

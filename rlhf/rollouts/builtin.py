@@ -14,14 +14,14 @@ from rlhf.models.decoding import decoding
 from rlhf.models.probe import autocast
 from rlhf.models.scorer import PolicyScorer
 from rlhf.rollouts.choosing import Row, extend
-from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
+from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
 from rlhf.runtime import memory
 from rlhf.types import Completion
 
 _PREFILL_TOKENS = 2048  # in one pass, which bounds the memory that a prefill takes
 
 
-class BuiltinSampler:
+class BuiltinSampler(Sampler):
     """Prefills a prompt once a group, drops finished rows and refills from the queue."""
 
     def __init__(self, model: Any, scorer: PolicyScorer, batch_size: int) -> None:

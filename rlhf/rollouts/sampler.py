@@ -25,6 +25,24 @@ class SamplingSettings:
 
 
 class Sampler(Protocol):
+    """Only `sample` is needed of a sampler that reads the policy's own weights."""
+
+    def sync(self) -> None:
+        """Take the policy's weights before a rollout. Every process calls this together."""
+        return
+
+    def rest(self) -> None:
+        """The rollout is over."""
+        return
+
+    def close(self) -> None:
+        """The run or the evaluation is over."""
+        return
+
+    def start_ahead(self, requests: Sequence[SampleRequest], settings: SamplingSettings) -> None:
+        """Begin, from the weights as they are now, what a later `sample` will ask for."""
+        return
+
     def sample(
         self, requests: Sequence[SampleRequest], settings: SamplingSettings
     ) -> list[Completion]:

@@ -9,13 +9,17 @@ import os
 import pickle
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
 from accelerate.state import PartialState
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from rlhf.console import logger
 from rlhf.errors import ConfigError, TrainingError
@@ -23,11 +27,17 @@ from rlhf.errors import ConfigError, TrainingError
 Result = TypeVar("Result")
 
 _BUCKET_ELEMENTS = 2**24
+_PATIENCE = timedelta(hours=2)  # a long rollout or a large checkpoint outlasts NCCL's 10 minutes
 _UNSUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_FSDP": "FSDP",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor or context parallelism",
+    "FSDP_OFFLOAD_PARAMS": "FSDP's CPU offloading",
 }
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1")
 
 
 class Cluster:
@@ -35,8 +45,14 @@ class Cluster:
 
     def __init__(self) -> None:
         for variable, name in _UNSUPPORTED.items():
-            if os.environ.get(variable, "").lower() == "true":
-                raise ConfigError(f"{name} is not supported. Launch with plain data parallelism.")
+            if _is_on(variable):
+                raise ConfigError(f"{name} is not supported. Use data parallelism or FSDP2.")
+        self.wants_fsdp = _is_on("ACCELERATE_USE_FSDP")
+        if self.wants_fsdp and os.environ.get("FSDP_VERSION", "2") != "2":
+            raise ConfigError("FSDP version 1 is not supported. Set fsdp_version: 2.")
+        self.wants_recompute = self.wants_fsdp and _is_on("FSDP_ACTIVATION_CHECKPOINTING")
+        # With this on, transformers loads weights on one process a machine and noise on the rest.
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
         precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
         if precision not in ("no", "bf16"):
             raise ConfigError(f"mixed_precision {precision} is not supported. Use bf16 or no.")
@@ -45,9 +61,7 @@ class Cluster:
         is_launched_on_cpu = int(os.environ.get("WORLD_SIZE", "1")) > 1 and (
             not torch.accelerator.is_available()
         )
-        state = (
-            PartialState() if PartialState._shared_state else Accelerator(cpu=is_launched_on_cpu)
-        )
+        state = PartialState(is_launched_on_cpu or _is_on("ACCELERATE_USE_CPU"), timeout=_PATIENCE)
         self.device: torch.device = (
             torch.device("cpu") if state.device.type == "cpu" else state.device
         )
@@ -107,7 +121,29 @@ class Cluster:
         """A model made in a script may have other random weights on each process."""
         if self.size > 1:
             for parameter in module.parameters():
-                dist.broadcast(parameter.data, src=0)
+                travelling = parameter.data.to(self.device)
+                dist.broadcast(travelling, src=0)
+                parameter.data.copy_(travelling)
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        return init_device_mesh(self.device.type, (self.size,))
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """If it is sharded, every process must call this together."""
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def for_trl(self) -> Any:
+        """What TRL reads of an Accelerator. It has no plug-ins: TRL sees the ordinary model."""
+        return SimpleNamespace(
+            device=self.device,
+            num_processes=self.size,
+            process_index=self.rank,
+            local_process_index=PartialState().local_process_index,
+            is_main_process=self.is_main,
+            wait_for_everyone=PartialState().wait_for_everyone,
+            state=SimpleNamespace(deepspeed_plugin=None),
+        )
 
     def sum_gradients(self, gradients: Iterable[Tensor]) -> None:
         """Once an update, after every pass, so that no process waits on another's passes."""

@@ -13,11 +13,11 @@ from rlhf.config.base import TrainingConfig
 from rlhf.console import logger
 from rlhf.errors import TrainingError
 from rlhf.models.scorer import Scorer
-from rlhf.models.weights import trainable
-from rlhf.runtime import memory, optimizers
+from rlhf.runtime import memory, sharding
 from rlhf.runtime.batching import plan_passes
 from rlhf.runtime.distributed import Cluster
-from rlhf.types import Batch, Loss, Metrics, TokenScores, present
+from rlhf.runtime.learner import Learner, Placement
+from rlhf.types import Batch, Completion, Group, Loss, Metrics, TokenScores, present
 
 LossFunction = Callable[[Batch, TokenScores], Loss]
 Result = TypeVar("Result")
@@ -25,18 +25,7 @@ Result = TypeVar("Result")
 _PASS_TOKENS = {"cpu": 512}
 _DEFAULT_PASS_TOKENS = 4096
 _INFERENCE_FACTOR = 4  # a pass that keeps no activations can be this much larger
-
-
-class Learner:
-    """A scorer that is being trained, with its optimizer and schedule."""
-
-    def __init__(
-        self, scorer: Scorer, config: TrainingConfig, learning_rate: float, steps: int
-    ) -> None:
-        self.scorer = scorer
-        self.parameters = trainable(scorer)
-        self.optimizer = optimizers.make_optimizer(self.parameters, config, learning_rate)
-        self.scheduler = optimizers.make_scheduler(self.optimizer, config, steps)
+_FILLER = Batch.of([Group([0], [Completion([0])])])
 
 
 @dataclass
@@ -53,6 +42,7 @@ class Objective:
 class Engine:
     def __init__(self, cluster: Cluster, config: TrainingConfig) -> None:
         self.cluster, self.config = cluster, config
+        self.placement = Placement(cluster, config)
         self.pass_tokens = config.max_tokens_per_pass or _PASS_TOKENS.get(
             cluster.device.type, _DEFAULT_PASS_TOKENS
         )
@@ -60,66 +50,78 @@ class Engine:
     @torch.no_grad()
     def score(self, scorer: Scorer, batch: Batch) -> Tensor:
         """Log-probs or values, shaped like the mask, on the CPU of every process."""
+        scorer = self.placement.worker(scorer)
+        units = self._my_units(batch, batch.mask.any(1).tolist())
 
         def run() -> dict[int, Tensor]:
-            units = [[row] for row in self._my_rows(batch, batch.mask.any(1).tolist())]
-            budget = self.pass_tokens * _INFERENCE_FACTOR
             found: dict[int, Tensor] = {}
             with scorer.running():
-                for rows in plan_passes(batch, units, budget, packed=scorer.plan.packed):
-                    scores = scorer(batch[rows])
-                    values = present(
-                        scores.values if scores.log_probs is None else scores.log_probs
-                    )
-                    found |= {row: one.clone() for row, one in zip(rows, values.cpu(), strict=True)}
+                for rows in self._passes(scorer, batch, units, _INFERENCE_FACTOR):
+                    values = scorer(batch[rows] if rows else _FILLER).main.cpu()
+                    found |= {row: one.clone() for row, one in zip(rows, values, strict=False)}
             return found
 
         result = torch.zeros(batch.mask.shape)
-        for found in self.cluster.each(lambda: self._within_memory(run)):
+        for found in self._each(run):
             for row, values in found.items():
                 result[row, : len(values)] = values
         return result
 
     def accumulate(self, learner: Learner, objective: Objective) -> Metrics:
         """Leave the whole batch's gradient on the learner."""
-        scorer, batch, keep_groups = learner.scorer, objective.batch, objective.keep_groups
+        scorer, batch = learner.worker, objective.batch
+        needed = None if learner.router_coef else objective.needed
+        units = self._my_units(batch, needed or [True] * len(batch), objective.keep_groups)
 
-        def run() -> Metrics:
+        def run() -> Metrics | Exception:
             learner.optimizer.zero_grad()
-            mine = self._my_rows(batch, objective.needed or [True] * len(batch), keep_groups)
-            units = [[row] for row in mine]
-            if keep_groups:
-                units = [[mine[place] for place in group] for group in batch[mine].group_rows()]
             totals: dict[str, Any] = defaultdict(float, loss=0.0)
-            with torch.enable_grad(), scorer.running(recompute=self.config.gradient_checkpointing):
-                for rows in plan_passes(batch, units, self.pass_tokens, packed=scorer.plan.packed):
-                    part = batch[rows]
-                    loss = objective.loss_of(part.to(scorer.device), scorer(part))
+            failure = None
+            recompute = self.config.gradient_checkpointing or self.cluster.wants_recompute
+            with torch.enable_grad(), scorer.running(recompute, bool(learner.router_coef)):
+                for rows in self._passes(scorer, batch, units):
+                    scores = scorer(part := batch[rows] if rows else _FILLER)
+                    loss = Loss(scores.main.sum() * 0)
+                    try:
+                        if rows and failure is None:
+                            loss = _loss(objective, part.to(scorer.device), scores, learner)
+                    except Exception as error:
+                        if not self.placement.is_sharded:
+                            raise
+                        failure = error  # the others are waiting for our part of their passes
                     loss.value.backward()
                     for name, value in {"loss": loss.value, **loss.metrics}.items():
                         totals[name] += value.detach().double()
-            return {name: float(value) for name, value in totals.items()}
+            return failure or {name: float(value) for name, value in totals.items()}
 
-        shares = self.cluster.each(lambda: self._within_memory(run))
+        shares = self._each(run)
         for parameter in learner.parameters.values():
             if parameter.grad is None:  # skipping rows must equal computing their zeros
                 parameter.grad = torch.zeros_like(parameter)
-        self.cluster.sum_gradients(present(one.grad) for one in learner.parameters.values())
+        if not self.placement.is_sharded:
+            self.cluster.sum_gradients(present(one.grad) for one in learner.parameters.values())
         names = dict.fromkeys(name for share in shares for name in share)
         return {name: sum(share.get(name, 0.0) for share in shares) for name in names}
 
+    @torch.no_grad()
     def clip(self, learner: Learner) -> float:
         """Returns the gradient's norm before clipping."""
-        parameters = list(learner.parameters.values())
-        norm = torch.nn.utils.get_total_norm([present(one.grad) for one in parameters])
-        if self.config.max_grad_norm and math.isfinite(norm):
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm, norm)
-        return float(norm)
+        gradients = [sharding.local(present(one.grad)) for one in learner.parameters.values()]
+        norm = float(torch.nn.utils.get_total_norm([one for one in gradients if one.numel()]))
+        if self.placement.is_sharded:
+            norm = math.hypot(*self.cluster.each(lambda: norm))
+        limit = self.config.max_grad_norm
+        if limit and limit < norm + 1e-6 < math.inf:
+            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+        return norm
 
-    def _my_rows(
+    def _my_units(
         self, batch: Batch, needed: Sequence[bool], keep_groups: bool = False
-    ) -> list[int]:
-        """Groups stay on one process, to share their prompt, unless there are too few of them."""
+    ) -> list[list[int]]:
+        """This process's rows, in units that no pass may split.
+
+        Groups stay on one process, to share their prompt, unless there are too few of them.
+        """
         groups = [[row for row in group if needed[row]] for group in batch.group_rows()]
         groups = [group for group in groups if group]
         if len(groups) < self.cluster.size and not keep_groups:
@@ -128,12 +130,34 @@ class Engine:
             len(batch.prompts[group[0]]) + sum(len(batch.completions[row].ids) for row in group)
             for group in groups
         ]
-        mine = self.cluster.share_out(costs)[self.cluster.rank]
-        return [row for number in mine for row in groups[number]]
+        mine = [groups[number] for number in self.cluster.share_out(costs)[self.cluster.rank]]
+        return mine if keep_groups else [[row] for group in mine for row in group]
+
+    def _passes(
+        self, scorer: Scorer, batch: Batch, units: list[list[int]], factor: int = 1
+    ) -> list[list[int]]:
+        """Sharded processes lend each other weights, so all make as many passes, some empty."""
+        passes = plan_passes(batch, units, self.pass_tokens * factor, packed=scorer.plan.packed)
+        if self.placement.is_sharded:
+            passes += [[]] * (max(self.cluster.each(lambda: len(passes))) - len(passes))
+        return passes
+
+    def _each(self, run: Callable[[], Result | Exception]) -> list[Result]:
+        memory.trim_heap()
+        # A sharded pass that fails leaves the others waiting in it, so that failure cannot be
+        # shared: this process ends, and the launcher ends the rest.
+        early = run() if self.placement.is_sharded else None
+
+        def outcome() -> Result:
+            result = self._within_memory(run) if early is None else early
+            if isinstance(result, Exception):
+                raise result
+            return result
+
+        return self.cluster.each(outcome)
 
     def _within_memory(self, run: Callable[[], Result]) -> Result:
         """Passes exchange nothing, so a process can start its own again without the others."""
-        memory.trim_heap()
         while True:
             try:
                 return run()
@@ -150,3 +174,11 @@ class Engine:
             logger.warning(
                 f"Out of memory: trying again with max_tokens_per_pass {self.pass_tokens}."
             )
+
+
+def _loss(objective: Objective, part: Batch, scores: TokenScores, learner: Learner) -> Loss:
+    loss = objective.loss_of(part, scores)
+    if not learner.router_coef:
+        return loss
+    share = present(scores.router_loss).sum() / len(objective.batch)
+    return Loss(loss.value + learner.router_coef * share, loss.metrics | {"router_loss": share})

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import get_scheduler
 
 from rlhf.config.base import TrainingConfig
+from rlhf.models.quantized import bitsandbytes
 
 
 def make_optimizer(
@@ -23,13 +24,15 @@ def make_optimizer(
     ]
     if config.optim == "sgd":
         return torch.optim.SGD(groups, lr=learning_rate)
-    return torch.optim.AdamW(
-        groups,
-        lr=learning_rate,
-        betas=(config.adam_beta1, config.adam_beta2),
-        eps=config.adam_epsilon,
-        fused=next(iter(parameters.values())).device.type in ("cpu", "cuda"),
-    )
+    adam: dict[str, Any] = {
+        "lr": learning_rate,
+        "betas": (config.adam_beta1, config.adam_beta2),
+        "eps": config.adam_epsilon,
+    }
+    if config.optim.endswith("8bit"):
+        return bitsandbytes(config.optim).optim.AdamW8bit(groups, **adam)
+    is_fusable = next(iter(parameters.values())).device.type in ("cpu", "cuda")
+    return torch.optim.AdamW(groups, fused=is_fusable, **adam)
 
 
 def make_scheduler(optimizer: torch.optim.Optimizer, config: TrainingConfig, steps: int) -> Any:
@@ -48,24 +51,3 @@ def set_step(scheduler: Any, step: int) -> None:
     ):
         group["lr"] = base * factor(step)
     scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
-
-
-def optimizer_tensors(
-    optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]
-) -> dict[str, Tensor]:
-    return {
-        f"{name}/{key}": value
-        for name, parameter in parameters.items()
-        for key, value in optimizer.state.get(parameter, {}).items()
-    }
-
-
-def restore_optimizer(
-    optimizer: torch.optim.Optimizer,
-    parameters: Mapping[str, nn.Parameter],
-    tensors: Mapping[str, Tensor],
-) -> None:
-    for path, value in tensors.items():
-        name, key = path.rsplit("/", 1)
-        parameter = parameters[name]
-        optimizer.state[parameter][key] = value.to(parameter.device, copy=True)

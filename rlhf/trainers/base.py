@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,8 +26,9 @@ from rlhf.models.scorer import PolicyScorer, Scorer
 from rlhf.runtime.batching import Cursor
 from rlhf.runtime.callbacks import make_callbacks
 from rlhf.runtime.distributed import Cluster
-from rlhf.runtime.engine import Engine, Learner, Objective
+from rlhf.runtime.engine import Engine, Objective
 from rlhf.runtime.files import move_files, staging, writing
+from rlhf.runtime.learner import Learner
 from rlhf.runtime.run_folder import Resume
 from rlhf.trainers.loop import Run
 from rlhf.types import Batch, Metrics, TrainingResult
@@ -73,6 +75,8 @@ class Trainer:
                 f"{self.policy.source.name} is a classifier, and {self.method} trains a language "
                 "model. To use it as the reward, pass it as reward_model."
             )
+        if self.args.load_in_4bit and not self.policy.uses_adapter:
+            raise ConfigError("load_in_4bit freezes the model, so pass a LoraConfig (--lora).")
         self._plan: Plan | None = None
         self.sources: dict[str, Any] = {"data": train_dataset, "eval_data": eval_dataset}
         self.train_data = None if train_dataset is None else self.read(train_dataset, training=True)
@@ -91,13 +95,15 @@ class Trainer:
         """True resumes from the newest whole checkpoint in `output_dir`, if there is one."""
         if self.train_data is None:
             raise DataError("There is no data to train on.")
-        return Run(self, self.train_data, resume_from_checkpoint).execute()
+        with self.working():
+            return Run(self, self.train_data, resume_from_checkpoint).execute()
 
     def evaluate(self, eval_dataset: Any = None) -> Metrics:
         data = self.eval_data if eval_dataset is None else self.read(eval_dataset)
         if data is None:
             raise DataError("There is no data to evaluate on. Pass eval_dataset.")
-        return self.assess(data).metrics
+        with self.working():
+            return self.assess(data).metrics
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the model or adapter and the tokenizer, for plain transformers and peft."""
@@ -106,6 +112,7 @@ class Trainer:
             raise ConfigError("Say where to save: save_model('my-model').")
         folder = Path(target).expanduser()
         self.load()
+        self.engine.placement.gather()
 
         def save() -> None:
             with writing(folder), staging(folder, "model") as staged:
@@ -130,6 +137,7 @@ class Trainer:
             return str(repository)
 
         self.load()
+        self.engine.placement.gather()
         return self.cluster.on_main(push)
 
     @property
@@ -173,7 +181,14 @@ class Trainer:
     def load(self) -> Plan:
         """Have the model ready. Every process must call this together the first time."""
         if self._plan is None:
-            self._plan = self.policy.prepare(self.cluster.device, self.bf16, self.args.seed)
+            dtype = self.policy.load(
+                self.cluster.device,
+                self.bf16,
+                self.args.seed,
+                on_host=self.engine.placement.is_sharded,
+                in_4bit=self.args.load_in_4bit,
+            )
+            self._plan = self.policy.plan(dtype)
             self.cluster.copy_from_main(self.policy.model)
         return self._plan
 
@@ -197,6 +212,16 @@ class Trainer:
         if reference is None and self.policy.uses_adapter:
             reference = weights.frozen_copy(self.policy.transformer, without_adapter=True)
         return self.scorer_of(self.policy.transformer if reference is None else reference)
+
+    def learner_of(self, scorer: Scorer, rate: float, router_coef: float = 0.0) -> Learner:
+        placement = self.engine.placement
+        return Learner(scorer, placement, self.args, rate, self.total_steps, router_coef)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Holds what only a run or an evaluation needs."""
+        with self.engine.placement.in_use():
+            yield
 
     def rate(self, given: float | None, defaults: tuple[float, float]) -> float:
         return defaults[self.policy.uses_adapter] if given is None else given
@@ -227,7 +252,8 @@ class Trainer:
     def begin(self) -> None:
         """Make what a run needs. A checkpoint's state is restored afterwards."""
         rate = self.rate(self.args.learning_rate, self.args.default_learning_rates)
-        self.learners = {self.trained_part: Learner(self.scorer, self.args, rate, self.total_steps)}
+        learner = self.learner_of(self.scorer, rate, self.args.router_aux_loss_coef)
+        self.learners = {self.trained_part: learner}
         self.step, self.memory, self.tensors = 0, {}, {}
         self.reference = self.reference_scorer() if self.needs_reference else None
 

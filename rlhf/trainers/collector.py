@@ -2,7 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -31,6 +32,14 @@ class Collector:
     trainer_state: Any = None
     _logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
+    @contextmanager
+    def synced(self) -> Iterator[None]:
+        self.sampler.sync()
+        try:
+            yield
+        finally:
+            self.sampler.rest()
+
     def roll_out(
         self,
         data: TrainingData,
@@ -58,9 +67,23 @@ class Collector:
             )
             return groups
 
-        return self.cluster.map(
-            run, [len(one.prompt_ids) + size * self._room(one) for one in prompts]
-        )
+        return self.cluster.map(run, self._costs(prompts, size))
+
+    def start_ahead(
+        self,
+        data: TrainingData,
+        rows: Sequence[tuple[int, int]],
+        size: int,
+        settings: SamplingSettings,
+    ) -> None:
+        """Have the sampler begin this process's share of a later `roll_out`."""
+        prompts = [data[row] for _, row in rows]
+        share = self.cluster.share_out(self._costs(prompts, size))[self.cluster.rank]
+        plays = [self._episodes(data, prompts[number], rows[number][0], size) for number in share]
+        self.cluster.each(lambda: self.sampler.start_ahead(_requests(plays), settings))
+
+    def _costs(self, prompts: list[Group], size: int) -> list[int]:
+        return [len(one.prompt_ids) + size * self._room(one) for one in prompts]
 
     def _room(self, group: Group) -> int:
         if self.max_length is None:
@@ -77,10 +100,7 @@ class Collector:
     def _single_turns(
         self, groups: list[Group], plays: list[list[Episode]], settings: SamplingSettings
     ) -> list[Sample]:
-        requests = [
-            SampleRequest(one.prompt_ids, one.room, one.seed) for play in plays for one in play
-        ]
-        completions, samples = iter(self.sampler.sample(requests, settings)), []
+        completions, samples = iter(self.sampler.sample(_requests(plays), settings)), []
         for group, play in zip(groups, plays, strict=True):
             for episode, completion in zip(play, completions, strict=False):
                 completion.text = self.encoder.reply_text(group.prompt_ids, completion.ids)
@@ -127,6 +147,10 @@ class Collector:
                 merged[name] += values
         self._logged.clear()
         return {name: fmean(values) for name, values in merged.items()}
+
+
+def _requests(plays: list[list[Episode]]) -> list[SampleRequest]:
+    return [SampleRequest(one.prompt_ids, one.room, one.seed) for play in plays for one in play]
 
 
 def _sample(episode: Episode, text: str, ids: list[int], truncated: bool) -> Sample:

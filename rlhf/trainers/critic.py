@@ -13,7 +13,7 @@ from rlhf.errors import ModelError
 from rlhf.models.loading import ModelSource, is_classifier
 from rlhf.models.scorer import ValueScorer
 from rlhf.models.value_models import load_value_scorer, value_scorer
-from rlhf.runtime.engine import Learner, Objective
+from rlhf.runtime.engine import Objective
 from rlhf.trainers.online import OnlineTrainer
 from rlhf.types import Batch, Loss, TokenScores, present
 
@@ -31,7 +31,7 @@ class CriticTrainer(OnlineTrainer):
         else:
             critic = value_scorer(self.policy.transformer, self.load())
         rate = self.rate(config.critic_learning_rate, config.default_critic_learning_rates)
-        self.learners["critic"] = Learner(critic, config, rate, self.total_steps)
+        self.learners["critic"] = self.learner_of(critic, rate)
         if blend := config.value_blend:
             if not is_classifier(ModelSource(blend.model, config.trust_remote_code).config):
                 raise ModelError(

@@ -254,6 +254,7 @@ class Run:
         logger.info(
             f"Training {size:,} weights with {trainer.method} on {cluster.size} x "
             f"{cluster.device.type} in {str(trainer.load().dtype).removeprefix('torch.')}, "
+            f"{'sharded, ' if trainer.engine.placement.is_sharded else ''}"
             f"into {self.folder.path}."
         )
 
@@ -285,28 +286,30 @@ class Run:
         self.settled = self._state()
         logger.info(f"Resuming from {checkpoint.folder}.")
 
-    def _write_checkpoint(self) -> None:
+    def _checkpoint(self, *, together: bool = True) -> None:
         if self.settled is None or self.settled["step"] == self.saved_step:
             return
         fixed = {"identity": self.identity, "config": self.config.to_dict(), "before": self.before}
         state: dict[str, Any] = self.settled | fixed | {"history": self.history}
-        write_checkpoint(
-            self.folder.path, state["step"], state, partial(saving.write_tensors, self.trainer)
-        )
+        write_tensors = saving.tensor_writer(self.trainer)
+
+        def write() -> None:
+            write_checkpoint(self.folder.path, state["step"], state, write_tensors)
+            self.folder.rotate(self.config.save_total_limit)
+
+        self.cluster.on_main(write) if together else write()
         self.saved_step = state["step"]
-        self.folder.rotate(self.config.save_total_limit)
 
     def _save(self) -> None:
-        self.cluster.on_main(self._write_checkpoint)
-        self.saved_step = self.trainer.step
+        self._checkpoint()
         self.callbacks.fire("on_save")
 
     def _save_after_failure(self) -> None:
         with suppress(CheckpointError):  # the failure that brought us here is the one to show
             if self.cluster.has_failed_together:
-                self.cluster.on_main(self._write_checkpoint)
-            elif self.cluster.is_main:
-                self._write_checkpoint()
+                self._checkpoint()
+            elif self.cluster.is_main and not self.trainer.engine.placement.is_sharded:
+                self._checkpoint(together=False)
         self._say_where_saved()
 
     def _say_where_saved(self) -> None:

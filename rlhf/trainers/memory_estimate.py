@@ -12,6 +12,7 @@ from rlhf.models.weights import choose_dtype
 from rlhf.trainers.base import Trainer
 
 _LIBRARIES = 0.6e9
+_BYTES_IN_4BIT = 0.6  # with the scales, and the embeddings, which stay whole
 
 
 def estimate_memory(trainer: Trainer, longest_row: int) -> dict[str, float]:
@@ -33,7 +34,7 @@ def estimate_memory(trainer: Trainer, longest_row: int) -> dict[str, float]:
     )
     passes = max(trainer.engine.pass_tokens, longest_row) * kept * 1.3  # with the allocator's waste
     cache = 0.0
-    if trainer.need == "prompts":
+    if trainer.need == "prompts" and config.vllm is None:
         heads = text.num_attention_heads
         head_size = getattr(text, "head_dim", None) or width // heads
         token = (
@@ -44,12 +45,20 @@ def estimate_memory(trainer: Trainer, longest_row: int) -> dict[str, float]:
             * longest_row
             * token
         )
-        if trainer.cluster.device.type == "cpu":  # a copy of the weights, laid out for decoding
+        # A copy of the weights, gathered or laid out for decoding.
+        if trainer.cluster.device.type == "cpu" or trainer.engine.placement.is_sharded:
             cache += (frozen + trained) * size
+    weights = frozen * (_BYTES_IN_4BIT if config.load_in_4bit else size) + copies * trained * 4
+    state: float = (
+        learners * trained * (4 if config.optim == "sgd" else 6 if "8" in config.optim else 12)
+    )
+    if trainer.engine.placement.is_sharded:
+        weights = copies * (frozen * size + trained * 4) / trainer.cluster.size
+        state /= trainer.cluster.size
     return {
         "libraries": _LIBRARIES,
-        "weights": frozen * size + copies * trained * 4,
-        "gradients and optimizer": learners * trained * (4 if config.optim == "sgd" else 12),
+        "weights": weights,
+        "gradients and optimizer": state,
         "activations" if passes >= cache else "sampling": max(passes, cache),
     }
 

@@ -58,9 +58,8 @@ class OfflineTrainer(Trainer):
         return [Objective(self.trained_part, weighted, self._loss, keep_groups=True)]
 
     def _loss(self, batch: Batch, scores: TokenScores) -> Loss:
-        per_token = present(scores.values if scores.log_probs is None else scores.log_probs)
         weights = self._of_units(present(batch.weights))
-        measures = self.measure(per_token.sum(-1), batch)
+        measures = self.measure(scores.main.sum(-1), batch)
         shares = {name: (values * weights).sum() for name, values in measures.items()}
         return Loss(shares.pop("loss"), shares)
 

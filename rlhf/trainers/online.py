@@ -1,8 +1,10 @@
 """The base of the methods that sample their completions."""
 
+import copy
 import math
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -18,8 +20,8 @@ from rlhf.algorithms.registry import POLICY_LOSSES
 from rlhf.config.online import GRPOConfig, OnlineConfig
 from rlhf.console import logger
 from rlhf.data.dataset import TrainingData
+from rlhf.errors import ConfigError
 from rlhf.models.scorer import PolicyScorer
-from rlhf.rollouts.builtin import BuiltinSampler
 from rlhf.rollouts.sampler import Sampler, SamplingSettings
 from rlhf.runtime import seeds
 from rlhf.runtime.batching import Cursor
@@ -30,6 +32,7 @@ from rlhf.trainers.collector import Collector
 from rlhf.trainers.groups import reward_metrics, sample_dynamically, sampling_metrics
 from rlhf.trainers.policy_objective import PolicyObjective
 from rlhf.trainers.reward_setup import RewardSetup
+from rlhf.trainers.sampler_setup import make_sampler
 from rlhf.trainers.watch import RolloutWatch
 from rlhf.trainers.world import World
 from rlhf.types import Batch, Group, pad, present
@@ -56,11 +59,14 @@ class OnlineTrainer(Trainer):
         self.tool_schemas = self.world.tool_schemas
         super().__init__(model, **arguments)
         self.runner = self.world.runner(self.encoder, self.args, self.max_length)
+        self._overlaps = bool(self.args.vllm and self.args.vllm.overlap)
+        if self._overlaps and self.runner is not None:
+            raise ConfigError("overlap works for single turns only, not environments or tools.")
         datasets = [data for data in (self.train_data, self.eval_data) if data is not None]
         self.reward_setup = RewardSetup(
             reward_funcs, reward_model, self.args, datasets, is_optional=environment is not None
         )
-        self.watch = RolloutWatch()
+        self.watch = RolloutWatch(is_stale=self._overlaps)
         self._first_group: list[dict[str, Any]] = []
         if self._has_kl_loss and self.args.kl_estimator_type == "k1":
             logger.warning(
@@ -77,9 +83,16 @@ class OnlineTrainer(Trainer):
 
     @cached_property
     def sampler(self) -> Sampler:
-        self.load()
-        model = self.policy.transformer
-        return BuiltinSampler(model, self.scorer_of(model), self.args.sampler_batch_size)
+        return make_sampler(self)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with super().working():
+                yield
+        finally:
+            if "sampler" in vars(self) and not self.engine.placement.is_in_use:
+                self.sampler.close()
 
     @property
     def needs_reference(self) -> bool:
@@ -115,17 +128,21 @@ class OnlineTrainer(Trainer):
         )
         sampled: list[Group] = []
 
-        def roll_out() -> list[Group]:
+        def take(cursor: Cursor, step: int) -> list[tuple[int, int]]:
             taken = cursor.take(config.batch_size)
-            rows = [
-                (seeds.derive(config.seed, self.step, position), row) for position, row in taken
-            ]
-            groups = collector.roll_out(data, rows, config.group_size, settings)
+            return [(seeds.derive(config.seed, step, position), row) for position, row in taken]
+
+        def roll_out() -> list[Group]:
+            groups = collector.roll_out(data, take(cursor, self.step), config.group_size, settings)
             sampled.extend(groups)
             return groups
 
         lots = random.Random(seeds.derive(config.seed, self.step, "replace"))
-        groups = sample_dynamically(roll_out, config.dynamic_sampling, lots)
+        with collector.synced():
+            groups = sample_dynamically(roll_out, config.dynamic_sampling, lots)
+        if self._overlaps and self.step + 1 < self.total_steps:
+            coming = take(copy.copy(cursor), self.step + 1)
+            collector.start_ahead(data, coming, config.group_size, settings)
         # Of everything sampled: the groups that survive filtering are no fair sample.
         record |= (
             collector.logged_metrics()
@@ -194,7 +211,8 @@ class OnlineTrainer(Trainer):
         settings = self.args.embedding_groups
         if settings is None:
             return batch.index
-        embeddings = self.scorer.embed([batch.prompts[rows[0]] for rows in batch.group_rows()])
+        scorer = self.engine.placement.worker(self.scorer)
+        embeddings = scorer.embed([batch.prompts[rows[0]] for rows in batch.group_rows()])
         lots = seeds.generator(self.args.seed, self.step, "clusters")
         return shaping.kmeans_groups(embeddings, settings.clusters, settings.max_distance, lots)[
             batch.index
@@ -265,7 +283,8 @@ class OnlineTrainer(Trainer):
         """One greedy completion a prompt."""
         collector = self._collector(data)
         settings = SamplingSettings(self.encoder.stop_ids, temperature=0.0)
-        groups = collector.roll_out(data, [(0, row) for row in range(len(data))], 1, settings)
+        with collector.synced():
+            groups = collector.roll_out(data, [(0, row) for row in range(len(data))], 1, settings)
         metrics = collector.logged_metrics() | reward_metrics(groups)
         samples = self._sample_records(data, groups[:_LOGGED_EVALUATION_SAMPLES])
         return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, samples)

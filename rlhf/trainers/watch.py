@@ -9,12 +9,14 @@ from rlhf.types import Batch, Group
 
 _PATIENCE = 10  # steps
 _LARGEST_SAMPLER_GAP = 0.1  # nats a token; bfloat16 alone gives about 0.02
+_LARGEST_STALE_GAP = 0.5  # with overlap, the gap includes one step of learning
 
 
 class RolloutWatch:
     """Each warning is given once a run."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_stale: bool) -> None:
+        self._largest_gap = _LARGEST_STALE_GAP if is_stale else _LARGEST_SAMPLER_GAP
         self._given: set[str] = set()
         self._constant: dict[str, tuple[float | None, int]] = {}
 
@@ -45,12 +47,12 @@ class RolloutWatch:
                 )
 
     def see_step(self, record: dict[str, Any], batch: Batch) -> None:
-        if record.get("sampler_gap", 0) > _LARGEST_SAMPLER_GAP:
+        if record.get("sampler_gap", 0) > self._largest_gap:
             self.warn(
                 "gap",
                 f"The sampler's log-probs differ from the policy's by {record['sampler_gap']:.2f} "
-                "a token, so it may be sampling from stale weights. "
-                "use_tis=True corrects small gaps.",
+                "a token, so it may be sampling from stale weights or, with vllm, from another "
+                "model. use_tis=True corrects small gaps.",
             )
         if not batch.mask.any():
             self.warn(

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import rlhf
 from rlhf import RLHFError, RLHFOrchestrator
+from rlhf.rollouts.sampler import Sampler
 from rlhf.runtime.batching import Cursor
 from rlhf.types import Completion
 from tests.data.helpers import TERMINATORS, real_tokenizer
@@ -24,7 +25,7 @@ from tests.tiny import (
 TOKENIZER = make_tokenizer()
 
 
-class Scripted:
+class Scripted(Sampler):
     """A list of ids a turn; every episode gets the same."""
 
     def __init__(self, *turns):

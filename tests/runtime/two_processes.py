@@ -6,13 +6,21 @@ import sys
 from pathlib import Path
 
 from safetensors.torch import save_file
+from transformers import TrainerCallback
 
 import rlhf
+from rlhf.runtime.distributed import Cluster
+from rlhf.runtime.sharding import local
 from tests import tiny
+from tests.rollouts.stand_in_vllm import StandIn
 
+ROOT, MODEL_FOLDER, *WAYS = sys.argv[1:]
 RANK = int(os.environ.get("RANK", "0"))
-FOLDER = Path(sys.argv[1])
+IS_LAST = str(RANK + 1) == os.environ.get("WORLD_SIZE", "1")
 SGD = {"optim": "sgd", "max_tokens_per_pass": 30, "learning_rate": 1e-2}
+# A large epsilon, or Adam would blow the rounding of a near-zero gradient up to a whole step.
+ADAM = {"optim": "adamw_torch", "adam_epsilon": 1e-2, "learning_rate": 1e-3, "ppo_epochs": 1}
+failing = set()
 
 
 @rlhf.register_advantage_estimator("halved")
@@ -22,6 +30,8 @@ def halved(token_level_rewards, response_mask, index, **kwargs):
 
 @rlhf.register_policy_loss("plain")
 def plain(log_probs, old_log_probs, advantages, config, loss_mask=None, rollout_logprobs=None):
+    if failing and IS_LAST:
+        raise ValueError("only here")
     return -advantages * log_probs, 0.0
 
 
@@ -30,20 +40,33 @@ rlhf.register_method(
 )
 
 
-def orchestrator(with_lora=False):
+class FailsFromNowOn(TrainerCallback):
+    def on_step_end(self, *_, **__):
+        failing.add(True)
+
+
+class Shares(TrainerCallback):
+    """How much of the weights, gradients and optimizer state this process holds."""
+
+    def on_optimizer_step(self, *_, optimizer, **__):
+        weights = [one for group in optimizer.param_groups for one in group["params"]]
+        kinds = (
+            weights,
+            [one.grad for one in weights],
+            [optimizer.state[one]["exp_avg"] for one in weights],
+        )
+        self.seen = [
+            sum(local(one).numel() for one in kind) / sum(one.numel() for one in kind)
+            for kind in kinds
+        ]
+
+
+def orchestrator(with_lora=False, architecture="llama"):
     # Each process draws other weights; the main one's must win.
-    model = tiny.make_model(seed=RANK)
+    model = tiny.make_model(architecture, seed=RANK, tie_word_embeddings=with_lora)
     return rlhf.RLHFOrchestrator(
         model, tokenizer=tiny.make_tokenizer(), peft_config=tiny.lora() if with_lora else None
     )
-
-
-def train(name, method, arguments=None, with_lora=False, **changes):
-    run = tiny.small_run(method, output_dir=FOLDER / name, **SGD | changes) | (arguments or {})
-    trained = orchestrator(with_lora)
-    history = trained.run_policy_optimization(**run).history
-    save_file(tiny.weights_of(trained.model), FOLDER / f"{name}-{RANK}.safetensors")
-    return history
 
 
 def logs_on_one_process(prompt, completion, completion_ids, log_metric):
@@ -57,25 +80,61 @@ def flat_but_for_one_prompt(prompt, completion, completion_ids):
 
 
 def raises_on_the_second(completion, trainer_state):
-    if trainer_state.global_step and str(RANK + 1) == os.environ.get("WORLD_SIZE", "1"):
+    if trainer_state.global_step and IS_LAST:
         raise ValueError("only here")
     return len(completion)
 
 
-outcomes = {}
-for name in ("dpo", "kto", "grpo", "dapo", "ppo"):
-    outcomes[name] = train(name, name, with_lora=name in ("kto", "ppo"))
-outcomes["plug-in"] = train("plug-in", "grpo", {"method": "mine"})
-outcomes["metric"] = train("metric", "grpo", {"reward_fn": logs_on_one_process})
-outcomes["filtered"] = train(
-    "filtered", "grpo", {"reward_fn": flat_but_for_one_prompt}, zero_variance_filter=True
-)
-values = [{"prompt": "x" * (1 + value), "value": value} for value in range(9)]
-outcomes["evaluation"] = orchestrator().evaluate(
-    values, lambda completion, value: value, config={"max_completion_length": 2}
-)
-try:
-    train("raises", "grpo", {"reward_fn": raises_on_the_second})
-except rlhf.RLHFError as error:
-    outcomes["failure"] = str(error)
-(FOLDER / f"outcomes-{RANK}.json").write_text(json.dumps(outcomes))
+def run_cases(folder, shared):
+    outcomes = {}
+
+    def train(name, method, arguments=None, trained=None, **changes):
+        run = tiny.small_run(method, output_dir=folder / name, **SGD | shared | changes)
+        trained = trained or orchestrator()
+        outcomes[name] = trained.run_policy_optimization(**run | (arguments or {})).history
+        save_file(tiny.weights_of(trained.model), folder / f"{name}-{RANK}.safetensors")
+
+    if (folder / "resumed").exists():
+        train("resumed", "ppo", {"resume_from_checkpoint": True}, **ADAM)
+    if folder.name == "one-again":
+        return
+    for name in ("dpo", "kto", "grpo", "dapo", "ppo", "vapo"):
+        train(name, name, trained=orchestrator(with_lora=name in ("kto", "ppo")))
+    train("adam", "ppo", {"callbacks": [shares := Shares()]}, **ADAM)
+    outcomes["shares"] = shares.seen
+    train("begun", "ppo", max_steps=1, **ADAM)
+    train("plug-in", "grpo", {"method": "mine"})
+    train("metric", "grpo", {"reward_fn": logs_on_one_process})
+    train("filtered", "grpo", {"reward_fn": flat_but_for_one_prompt}, zero_variance_filter=True)
+    train("router", "dpo", trained=orchestrator(architecture="mixtral"), router_aux_loss_coef=0.1)
+    train("clusters", "grpo", embedding_groups={"clusters": 2}, gradient_checkpointing=True)
+    train("bf16", "sft", bf16=True, batch_size=7, learning_rate=0.1)
+
+    chain = orchestrator(with_lora=True)
+    train("first", "sft", trained=chain)
+    train("second", "reward_model", trained=chain, learning_rate=0.5)
+    train("stages", "grpo", {"reward_fn": None}, trained=chain, grpo_norm_by_std=False)
+
+    server = None if RANK else StandIn(MODEL_FOLDER)
+    settings = {"url": Cluster().on_main(lambda: server.url), "overlap": True}
+    served = rlhf.RLHFOrchestrator(MODEL_FOLDER, peft_config=tiny.lora())
+    train("server", "grpo", trained=served, vllm=settings)
+
+    values = [{"prompt": "x" * (1 + value), "value": value} for value in range(9)]
+    outcomes["evaluation"] = orchestrator().evaluate(
+        values, lambda completion, value: value, config={"max_completion_length": 2} | shared
+    )
+    for name, arguments in {
+        "reward raises": {"reward_fn": raises_on_the_second},
+        "loss raises": {"method": "mine", "callbacks": [FailsFromNowOn()]},
+    }.items():
+        try:
+            train(name, "grpo", arguments)
+        except ValueError as error:
+            outcomes[name] = str(error)
+    failing.clear()
+    (folder / f"outcomes-{RANK}.json").write_text(json.dumps(outcomes))
+
+
+for way in WAYS:
+    run_cases(Path(ROOT) / way, {"fsdp": way == "sharded"})

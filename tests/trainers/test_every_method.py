@@ -41,7 +41,7 @@ def test_these_tests_cover_every_built_in_method():
     [
         *((method, {}) for method in ONLINE),
         ("reinforce", {"baseline": "batch_mean"}),
-        ("grpo", {"advantage_estimator": "rank"}),
+        ("grpo", {"advantage_estimator": "rank", "kl_coeff": 0.02}),  # its advantages are small
         ("sapo", {"dynamic_sampling": "replace"}),
         ("grpo", {"policy_loss_type": "dual_clip", "ppo_epochs": 2, "prioritized_sampling": {}}),
         ("grpo", {"policy_loss_type": "clip_cov", "embedding_groups": {"clusters": 2}}),

@@ -1,0 +1,137 @@
+"""Sampling from a vLLM server that holds the base model and is sent the adapter."""
+
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+
+from rlhf.config.online import VLLM
+from rlhf.models.policy import Policy
+from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
+from rlhf.rollouts.vllm_client import VLLMClient
+from rlhf.runtime import concurrency, seeds
+from rlhf.runtime.files import PARTIAL, writing
+from rlhf.runtime.learner import Placement
+from rlhf.types import Completion
+
+_BEYOND_VLLM = (
+    "modules_to_save",
+    "trainable_token_indices",
+    "use_dora",
+    "lora_bias",
+    "alpha_pattern",
+    "rank_pattern",
+    "alora_invocation_tokens",
+)
+
+
+def is_plain_lora(policy: Policy) -> bool:
+    """Whether a server can apply the adapter as it is saved."""
+    config = policy.model.active_peft_config if policy.uses_adapter else None
+    return (
+        isinstance(config, LoraConfig)
+        and config.bias == "none"
+        and not any(getattr(config, name, None) for name in _BEYOND_VLLM)
+    )
+
+
+class ServerSampler(Sampler):
+    """One request a completion, each with its own seed. The server shares their prompts."""
+
+    def __init__(self, settings: VLLM, limit: int) -> None:
+        self.client, self.limit = VLLMClient(settings), limit
+        self.served: str | Path = ""
+        self._has_checked = False
+        self._ahead: tuple[Any, Future[list[Any]]] | None = None
+
+    def sample(
+        self, requests: Sequence[SampleRequest], settings: SamplingSettings
+    ) -> list[Completion]:
+        if self._ahead and self._ahead[0] == (list(requests), settings):
+            pending, self._ahead = self._ahead[1], None
+        else:
+            pending = self._start(requests, settings)
+        try:
+            results = pending.result()
+        finally:
+            pending.cancel()
+        if failure := next((one for one in results if isinstance(one, Exception)), None):
+            raise failure
+        return results
+
+    def start_ahead(self, requests: Sequence[SampleRequest], settings: SamplingSettings) -> None:
+        self._ahead = ((list(requests), settings), self._start(requests, settings))
+
+    def _start(
+        self, requests: Sequence[SampleRequest], settings: SamplingSettings
+    ) -> Future[list[Any]]:
+        if requests and settings.temperature not in (0, 1) and not self._has_checked:
+            self.client.check_applies_temperature(self.served, requests[0].prompt_ids)
+            self._has_checked = True
+        calls = [partial(self.client.complete, self.served, one, settings) for one in requests]
+        return concurrency.start_all(calls, on_loop=False, limit=self.limit, timeout=None)
+
+    def finish_ahead(self) -> None:
+        """No request may be under way when the weights change."""
+        if self._ahead:
+            wait([self._ahead[1]])
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead[1].cancel()
+        self._ahead = None
+
+
+class AdapterSampler(ServerSampler):
+    """Each sync has a new name, so nothing that the server has cached can be stale."""
+
+    def __init__(
+        self,
+        settings: VLLM,
+        limit: int,
+        policy: Policy,
+        placement: Placement,
+        run_folder: Callable[[], Path | None],
+    ) -> None:
+        super().__init__(settings, limit)
+        self.policy, self.placement, self.run_folder = policy, placement, run_folder
+        self._prefix = ""
+
+    def sync(self) -> None:
+        cluster = self.placement.cluster
+        self.placement.gather()
+        cluster.each(self.finish_ahead)
+        self.served = cluster.on_main(self._publish)
+
+    def _publish(self) -> Path:
+        run = self.run_folder()
+        # A run keeps its prefix, so that after a crash it unloads what it left behind.
+        owner = seeds.derive(str(run.resolve() if run else id(self)))
+        self._prefix = f"{PARTIAL}rlhf-{owner:x}-"
+        folder = (run or Path(tempfile.gettempdir())).resolve() / (self._prefix + uuid.uuid4().hex)
+        try:
+            with writing(folder):
+                self.policy.save_adapter(folder)
+            self.client.load_adapter(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self._remove_old(keep=folder.name)
+        return folder
+
+    def _remove_old(self, keep: str | None) -> None:
+        self.client.unload_adapters(self._prefix, keep)
+        if isinstance(self.served, Path):
+            shutil.rmtree(self.served, ignore_errors=True)
+
+    def close(self) -> None:
+        super().close()
+        if self._prefix:
+            self._remove_old(keep=None)
+        self._prefix = ""

@@ -1,0 +1,111 @@
+"""vLLM with whole weights, on a server or in this process, through TRL's `VLLMGeneration`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from rlhf.config.online import VLLM
+from rlhf.errors import ConfigError, TrainingError
+from rlhf.models.policy import Policy
+from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
+from rlhf.rollouts.vllm_client import as_completion
+from rlhf.rollouts.vllm_server import ServerSampler
+from rlhf.runtime.learner import Placement
+from rlhf.types import Completion
+
+
+@contextmanager
+def _explained(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # vLLM, NCCL and the HTTP client each have their own types
+        raise TrainingError(f"vLLM failed while {doing}: {error!r}") from error
+
+
+def _generation(policy: Policy, placement: Placement, **options: Any) -> Any:
+    if find_spec("vllm") is None:
+        raise ConfigError(
+            "Sending whole weights to vLLM, or running it in this process, needs the vllm "
+            "package here. A plain LoRA adapter with a server's url does not."
+        )
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    cluster = placement.cluster
+    with _explained("starting"):
+        generation = VLLMGeneration(policy.model, cluster.for_trl(), policy.tokenizer, **options)
+    on_host = generation._iter_named_params  # where the weights of a sharded model are
+    generation._iter_named_params = lambda: (
+        (name, one.to(cluster.device)) for name, one in on_host()
+    )
+    return generation
+
+
+class WeightsSampler(ServerSampler):
+    """TRL sends the weights. Sampling is ours, since TRL's needs every process in every call."""
+
+    def __init__(self, settings: VLLM, limit: int, policy: Policy, placement: Placement) -> None:
+        super().__init__(settings, limit)
+        self.placement = placement
+        self.served = next(one["id"] for one in self.client.models() if not one.get("parent"))
+        self.generation = _generation(
+            policy, placement, mode="server", server_base_url=str(settings.url).removesuffix("/v1")
+        )
+        # A restarted server would answer from the base weights, so a failure is final.
+        self.client.patience = 0
+
+    def sync(self) -> None:
+        self.placement.gather()
+        self.placement.cluster.each(self.finish_ahead)
+        self.placement.cluster.on_main(self._send)
+
+    def _send(self) -> None:
+        with _explained("taking the weights"):
+            self.generation.sync_weights()
+
+
+class ColocatedSampler(Sampler):
+    """An engine a process, which sleeps while that process trains."""
+
+    def __init__(
+        self, settings: VLLM, limit: int, policy: Policy, placement: Placement, length: int | None
+    ) -> None:
+        self.placement = placement
+        self._sleeps = placement.cluster.device.type != "cpu"
+        self.generation = _generation(
+            policy,
+            placement,
+            mode="colocate",
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            max_model_length=length,
+            max_num_seqs=limit,
+            enable_sleep_mode=self._sleeps,
+            trust_remote_code=policy.source.trust_remote_code,
+        )
+
+    def sync(self) -> None:
+        self.placement.gather()
+        if not self._sleeps:  # else waking takes the weights
+            with _explained("taking the weights"):
+                self.generation.sync_weights()
+
+    def sample(
+        self, requests: Sequence[SampleRequest], settings: SamplingSettings
+    ) -> list[Completion]:
+        # TRL has one set of options a call, so there is no seed: a group's rows would be equal.
+        self.generation.generation_kwargs |= {
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "top_k": settings.top_k,
+            "max_tokens": max(one.max_tokens for one in requests),
+            "stop_token_ids": sorted(settings.stop_ids),
+            "ignore_eos": True,
+        }
+        with _explained("sampling"):
+            _, ids, log_probs, *_ = self.generation.generate(
+                [one.prompt_ids for one in requests], None, 1
+            )
+            return [
+                as_completion(tokens, [one[0] for one in scores], request, settings)
+                for tokens, scores, request in zip(ids, log_probs, requests, strict=True)
+            ]

@@ -1,0 +1,45 @@
+"""Choosing the sampler that a config asks for."""
+
+from typing import TYPE_CHECKING
+
+from rlhf.models.scorer import Scorer
+from rlhf.rollouts.builtin import BuiltinSampler
+from rlhf.rollouts.sampler import Sampler
+from rlhf.rollouts.vllm_server import AdapterSampler, is_plain_lora
+from rlhf.rollouts.vllm_weights import ColocatedSampler, WeightsSampler
+from rlhf.runtime import sharding
+
+if TYPE_CHECKING:
+    from rlhf.trainers.online import OnlineTrainer
+
+
+class GatheringSampler(BuiltinSampler):
+    """Processes decode at their own pace, so each holds the whole model for a rollout."""
+
+    def __init__(self, trainer: "OnlineTrainer") -> None:
+        self.trainer, self.batch_size = trainer, trainer.args.sampler_batch_size
+
+    def sync(self) -> None:
+        trainer = self.trainer
+        twin: Scorer = trainer.engine.placement.worker(trainer.scorer)
+        model = trainer.policy.transformer
+        self.model = sharding.whole_copy(model, trainer.scorer, twin, trainer.cluster)
+        self.scorer = trainer.scorer_of(self.model)
+
+    def rest(self) -> None:
+        del self.model, self.scorer
+
+
+def make_sampler(trainer: "OnlineTrainer") -> Sampler:
+    trainer.load()
+    policy, placement = trainer.policy, trainer.engine.placement
+    settings, limit = trainer.args.vllm, trainer.args.sampler_batch_size
+    if settings is None and placement.is_sharded:
+        return GatheringSampler(trainer)
+    if settings is None:
+        return BuiltinSampler(policy.transformer, trainer.scorer_of(policy.transformer), limit)
+    if settings.url is None:
+        return ColocatedSampler(settings, limit, policy, placement, trainer.max_length)
+    if is_plain_lora(policy):
+        return AdapterSampler(settings, limit, policy, placement, lambda: trainer.output_dir)
+    return WeightsSampler(settings, limit, policy, placement)

@@ -1,0 +1,96 @@
+"""A small server with vLLM's interface, which samples with plain transformers and peft."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+
+class StandIn:
+    def __init__(self, model_folder):
+        self.folder, self.lock = model_folder, threading.Lock()
+        self.models = {"base": AutoModelForCausalLM.from_pretrained(model_folder)}
+        self.faults = []  # (status, body) for the next completions
+        self.completions, self.loaded, self.keys = [], [], set()
+        self.applies_temperature, self.ignores_adapters, self.most_models = True, False, 0
+        self.port = 0
+        self.start()
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        outer = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                outer.keys.add(self.headers.get("Authorization"))
+                with outer.lock:
+                    status, reply = outer.answer(self.path, json.loads(body or "{}"))
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
+
+            do_GET = do_POST
+
+            def log_message(self, *_):
+                pass
+
+        class Server(ThreadingHTTPServer):
+            request_queue_size = 128
+
+        self.models = {"base": self.models["base"]}
+        self.server = Server(("127.0.0.1", self.port), Handler)
+        self.port = self.server.server_port
+        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.server.shutdown()
+        self.server.server_close()
+
+    def answer(self, path, body):
+        if path == "/v1/models":
+            cards = [
+                {"id": one, "parent": None if one == "base" else "base"} for one in self.models
+            ]
+            return 200, {"data": cards}
+        if path == "/v1/load_lora_adapter":
+            if body["lora_name"] in self.models:
+                return 400, "already loaded"
+            base = AutoModelForCausalLM.from_pretrained(self.folder)
+            self.models[body["lora_name"]] = PeftModel.from_pretrained(base, body["lora_path"])
+            self.loaded.append(body["lora_name"])
+            self.most_models = max(self.most_models, len(self.models))
+            return 200, "Success"
+        if path == "/v1/unload_lora_adapter":
+            del self.models[body["lora_name"]]
+            return 200, "Success"
+        if self.faults:
+            return self.faults.pop(0)
+        if path != "/v1/completions" or body["model"] not in self.models:
+            return 404, {"error": {"message": "The model does not exist."}}
+        self.completions.append(body)
+        return 200, {"choices": [self.complete(body)]}
+
+    @torch.no_grad()
+    def complete(self, body):
+        model = self.models["base" if self.ignores_adapters else body["model"]]
+        lots, temperature = torch.Generator().manual_seed(body["seed"]), body["temperature"]
+        ids, chosen, tops = [], [], []
+        while len(ids) < body["max_tokens"] and not set(ids) & set(body["stop_token_ids"]):
+            logits = model(input_ids=torch.tensor([body["prompt"] + ids])).logits[0, -1]
+            tempered = (logits / (temperature or 1e-6)).log_softmax(-1)
+            ids.append(int(torch.multinomial(tempered.exp(), 1, generator=lots)))
+            reported = tempered if self.applies_temperature else logits.log_softmax(-1)
+            chosen.append(float(reported[ids[-1]]))
+            tops.append({"token": float(reported.max())})
+        return {
+            "token_ids": ids,
+            "logprobs": {"token_logprobs": chosen, "top_logprobs": tops},
+            "finish_reason": "stop" if ids[-1] in body["stop_token_ids"] else "length",
+        }

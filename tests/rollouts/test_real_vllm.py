@@ -1,0 +1,100 @@
+"""Opt-in: RLHF_VLLM_PYTHON names the Python of an environment that has vLLM.
+
+The quickstart task is trained against a real server, which is killed and restarted on the way.
+"""
+
+import os
+import runpy
+import signal
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from rlhf import RLHFOrchestrator
+from tests.rollouts.test_vllm import AfterStep
+from tests.tiny import ROOT, free_port
+
+PYTHON = os.environ.get("RLHF_VLLM_PYTHON")
+pytestmark = pytest.mark.skipif(not PYTHON, reason="RLHF_VLLM_PYTHON is not set")
+QUICKSTART = runpy.run_path(str(ROOT / "recipes" / "quickstart.py"))
+ENVIRONMENT = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+} | ({} if torch.cuda.is_available() else {"VLLM_TARGET_DEVICE": "cpu"})
+
+
+class Server:
+    def __init__(self, log):
+        self.port, self.log = free_port(), log
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        flags = "--host 127.0.0.1 --dtype float32 --enforce-eager --enable-lora --max-model-len 512"
+        command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", *flags.split()]
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                [*command, "--port", self.port, "--model", QUICKSTART["MODEL"]],
+                env=os.environ | ENVIRONMENT,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def wait(self):
+        while self.process.poll() is None:
+            with suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
+                return
+            time.sleep(1)
+        pytest.fail(self.log.read_text()[-3000:])
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("vllm") / "log")
+    server.start()
+    try:
+        server.wait()
+        yield server
+    finally:
+        server.kill()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_quickstart_learns(server, overlap):
+    def restart():
+        server.kill()
+        server.start()
+
+    train, held_out = QUICKSTART["make_sums"]()
+    config = QUICKSTART["SETTINGS"] | {
+        "max_steps": 10,
+        "vllm": {"url": server.url, "overlap": overlap},
+    }
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    result = RLHFOrchestrator(QUICKSTART["MODEL"], peft_config=lora).run_policy_optimization(
+        "grpo",
+        train,
+        config,
+        QUICKSTART["is_correct"],
+        eval_data=held_out,
+        callbacks=[AfterStep(3, restart)] * overlap,
+    )
+    gaps = [record["sampler_gap"] for record in result.history if "sampler_gap" in record]
+    seconds = sorted(record["seconds"] for record in result.history)[5]
+    before, after = result.metrics["eval_reward_before"], result.metrics["eval_reward"]
+    print(f"overlap {overlap}: {before} to {after}, gap {max(gaps):.1e}, {seconds:.1f} s a step")
+    assert before < 0.2 < 0.5 <= after
+    assert overlap or max(gaps) < 0.01
