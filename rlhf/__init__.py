@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     )
     from rlhf.config.online import DAPOConfig, GRPOConfig, PPOConfig, REINFORCEConfig, VAPOConfig
     from rlhf.errors import RLHFError
+    from rlhf.export import export_model
     from rlhf.methods import register_method
     from rlhf.orchestrator import RLHFOrchestrator
     from rlhf.rewards.hooks import Reward
@@ -42,6 +43,7 @@ _EXPORTS = {
     "config.offline": "DPOConfig IPOConfig KTOConfig RewardConfig SFTConfig SimPOConfig",
     "config.online": "DAPOConfig GRPOConfig PPOConfig REINFORCEConfig VAPOConfig",
     "errors": "RLHFError",
+    "export": "export_model",
     "methods": "register_method",
     "orchestrator": "RLHFOrchestrator",
     "rewards.hooks": "Reward",
@@ -83,6 +85,7 @@ __all__ = [
     "TrainingResult",
     "VAPOConfig",
     "VAPOTrainer",
+    "export_model",
     "register_advantage_estimator",
     "register_method",
     "register_policy_loss",

@@ -43,8 +43,9 @@ class Method:
         given = {name: value for name, value in online.items() if value is not None}
         if given and not self.is_online:
             raise ConfigError(
-                f"{self.name} learns from the data's replies and would ignore a reward, tools or "
-                "an environment. Remove them, or choose an online method such as grpo."
+                f"{self.name} learns from the data's replies and would ignore a reward, a metric "
+                "hook, tools or an environment. Remove them, or choose an online method such as "
+                "grpo."
             )
         arguments |= given
         trainer = self.trainer(model, args=self.configure(config), **arguments)

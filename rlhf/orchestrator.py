@@ -51,15 +51,18 @@ class RLHFOrchestrator:
         resume_from_checkpoint: Resume = None,
         environment: Any = None,
         tools: Sequence[Any] | None = None,
+        metric_fn: Any = None,
     ) -> TrainingResult:
         """Train the policy with a preference or online method.
 
         `config` is the method's config, a dict of its fields, or a YAML file. `reward_fn` is a
         hook or a list of them. With no reward, an online method uses the reward model that this
         orchestrator has trained, or else checks completions against the answer column.
+        `metric_fn` takes hooks of the same forms, which score held-out completions only.
         """
         chosen = METHODS[method]
         online = self._online(chosen, reward_fn, reward_model, environment, tools)
+        online["metric_funcs"] = metric_fn
         trainer = chosen.build(
             self._policy,
             config,
@@ -123,6 +126,7 @@ class RLHFOrchestrator:
         reward_model: Any = None,
         environment: Any = None,
         tools: Sequence[Any] | None = None,
+        metric_fn: Any = None,
     ) -> Metrics:
         """Score the current policy as `method` would on held-out data.
 
@@ -146,6 +150,7 @@ class RLHFOrchestrator:
         online = self._online(chosen, reward_fn, reward_model, environment, tools)
         if last.get("method") is chosen:
             config, online = config or last["config"], online if has_reward else last["online"]
+        online = online | ({} if metric_fn is None else {"metric_funcs": metric_fn})
         return chosen.build(self._policy, config, online, eval_dataset=data).evaluate()
 
     def _online(

@@ -27,6 +27,7 @@ class Completion:
     reward: float | None = None  # the total, `token_rewards` included; None if none applied
     token_rewards: list[float] | None = None
     named_rewards: dict[str, float | None] = field(default_factory=dict)
+    named_metrics: dict[str, float | None] = field(default_factory=dict)  # in evaluations
 
     @property
     def mask(self) -> list[bool]:

@@ -38,9 +38,11 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def train(method: str, folder: Path, with_lora: bool) -> None:
     from rlhf import RLHFOrchestrator
     from rlhf.console import logger
+    from rlhf.reporting import page
     from tests import tiny
 
     logger.setLevel("ERROR")
+    page.chart = lambda name, logs: "data:,"  # drawing would take longer than training
     run = tiny.small_run(
         method, output_dir=folder, max_steps=STEPS, save_steps=1, **SETTINGS[method]
     )

@@ -20,6 +20,12 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _blank_charts(request, monkeypatch):
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("rlhf.reporting.page.chart", lambda name, logs: "data:,")
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A tiny Llama and its tokenizer, saved."""

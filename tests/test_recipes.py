@@ -61,6 +61,11 @@ def test_the_gpu_check_passes_on_a_cpu(dtype, monkeypatch, capsys):
     assert not stop.value.code and capsys.readouterr().out.count(": ok") == 3
 
 
+def test_the_configuration_page_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "write_config_docs.py"))
+    assert script["PAGE"].read_text() == script["render"](), "run scripts/write_config_docs.py"
+
+
 def test_quickstart(model_folder, monkeypatch, capsys):
     run_recipe(monkeypatch, "quickstart", "--model", model_folder)
     output = capsys.readouterr().out

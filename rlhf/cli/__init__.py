@@ -3,36 +3,88 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from rlhf import __version__
 from rlhf.cli import flags
-from rlhf.console import printable
+from rlhf.console import logger, printable
 from rlhf.errors import RLHFError
-
-_COMMANDS = {
-    "train": "Train a model.",
-    "check": "Show what `train` would train on, without training.",
-}
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rlhf", description="Post-train language models.")
     parser.add_argument("--version", action="version", version=f"rlhf {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        flags.add_to(
-            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        )
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    flags.add_to(command("train", "Train a model."))
+    flags.add_to(command("check", "Show what `train` would train on, without training."))
+
+    evaluate = command("eval", "Score a model or an adapter, or compare two on the same prompts.")
+    evaluate.add_argument("--compare", metavar="MODEL", help="A second model to score.")
+    evaluate.add_argument(
+        "--reference", metavar="MODEL", help="For dpo, ipo and kto. Unset: an adapter's base."
+    )
+    flags.add_to(evaluate)
+
+    report = command("report", "Write a run's report, or one that compares several runs.")
+    report.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="A run's folder.")
+    report.add_argument(
+        "--output", type=Path, help="Unset: the run's report.html, or comparison.html for several."
+    )
+
+    export = command("export", "Merge an adapter into a plain model.")
+    export.add_argument("model", help="A run's folder, a checkpoint, or an adapter on the hub.")
+    export.add_argument("output_dir", help="A new folder.")
+    export.add_argument("--dtype", default="float32", help="float32, bfloat16 or float16.")
+    export.add_argument("--push-to-hub", metavar="REPO", help="Upload it; a new repo is private.")
+    export.add_argument(
+        "--trust-remote-code", action="store_true", help="Let the model's repository run its code."
+    )
     return parser
 
 
+def _report(options: argparse.Namespace) -> None:
+    from rlhf.reporting.page import REPORT, write_report
+
+    runs = [one.expanduser() for one in options.runs]
+    target = options.output or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))
+    write_report(runs, target.expanduser())
+    logger.info(f"Wrote {target}.")
+
+
+def _export(options: argparse.Namespace) -> None:
+    from rlhf.export import export_model
+    from rlhf.runtime.hub import upload
+
+    export_model(
+        options.model,
+        options.output_dir,
+        dtype=options.dtype,
+        trust_remote_code=options.trust_remote_code,
+    )
+    logger.info(f"Wrote {options.output_dir}.")
+    if options.push_to_hub:
+        address = upload(Path(options.output_dir).expanduser(), options.push_to_hub, private=True)
+        logger.info(f"Pushed to {address}.")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    options, unknown = build_parser().parse_known_args(arguments)
+    parser = build_parser()
+    options, unknown = parser.parse_known_args(arguments)
     try:
+        if plain := {"report": _report, "export": _export}.get(options.command):
+            plain(parser.parse_args(arguments))
+            return 0
         request = flags.read(options, unknown)
         from rlhf.cli import commands
 
-        getattr(commands, options.command)(request)
+        if options.command == "eval":
+            commands.evaluate(request, options)
+        else:
+            getattr(commands, options.command)(request)
     except RLHFError as error:
         print(printable(str(error)), file=sys.stderr)
         return 2

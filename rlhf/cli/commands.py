@@ -1,5 +1,6 @@
 """What each command does."""
 
+import argparse
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -7,12 +8,17 @@ from typing import Any
 from peft import LoraConfig
 
 from rlhf.cli.inspection import describe_run
+from rlhf.cli.scoring import fitting_method, results_table
 from rlhf.cli.user_code import load_hook, load_module
 from rlhf.config.files import RunFile
+from rlhf.console import logger
 from rlhf.errors import ConfigError, suggest
 from rlhf.methods import METHODS
-from rlhf.models.policy import Policy
+from rlhf.models.policy import DEFAULT_MODEL, Policy
+from rlhf.models.scorer import PolicyScorer
+from rlhf.runtime.distributed import Cluster
 from rlhf.trainers.base import Trainer
+from rlhf.trainers.evaluation import Evaluation
 
 
 def train(request: RunFile) -> None:
@@ -23,35 +29,84 @@ def check(request: RunFile) -> None:
     print(describe_run(_trainer(request)))
 
 
+def evaluate(request: RunFile, options: argparse.Namespace) -> None:
+    run, fields = request.run, request.fields
+    run.pop("lora", None)
+    if "data" in options and "eval_data" not in options:  # a flag wins over a config file
+        run["eval_data"] = run["data"]
+        fields["eval_share"] = vars(options).get("eval_share") and fields["eval_share"]
+    if not fields.get("eval_share"):
+        run["data"] = run.get("eval_data", run.get("data"))
+    if run.get("data") is None:
+        raise ConfigError("Say what to score on with --data: a file, a pattern or a hub name.")
+    names = [run.get("model", DEFAULT_MODEL), *_listed(options.compare)]
+    evaluations = []
+    for name in names:
+        policy = Policy(name, run.get("tokenizer"))
+        policy.source.trust_remote_code = fields.get("trust_remote_code") is True
+        if "method" not in run:
+            run["method"] = fitting_method(run, fields, policy)
+            logger.info(f"Scoring as {run['method']} does. --method chooses another way.")
+        held_out = {"train_dataset" if fields.get("eval_share") else "eval_dataset": run["data"]}
+        evaluations.append(_assessed(_build(request, policy, **held_out), options.reference))
+    if Cluster().is_main:
+        print(results_table(names, evaluations))
+
+
+def _assessed(trainer: Trainer, reference: str | None) -> Evaluation:
+    if trainer.needs_reference and trainer.need != "prompts":
+        if reference is None and not trainer.policy.uses_adapter:
+            raise ConfigError(
+                f"{trainer.method} scores a model against the one that it started from. Name "
+                "that with --reference, or score pairs with --method simpo, which needs none."
+            )
+        if reference is not None:
+            trainer.reference = _reference(trainer, reference)
+    data: Any = trainer.eval_data
+    with trainer.working():
+        return trainer.assess(data)
+
+
+def _reference(trainer: Trainer, name: str) -> PolicyScorer:
+    policy = Policy(name)
+    policy.source.trust_remote_code = trainer.args.trust_remote_code
+    if policy.tokenizer.get_vocab() != trainer.policy.tokenizer.get_vocab():
+        raise ConfigError(f"{name} has another vocabulary, so it cannot be the reference.")
+    dtype = policy.load(trainer.cluster.device, trainer.bf16, trainer.args.seed)
+    return PolicyScorer(policy.transformer, policy.plan(dtype))
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _trainer(request: RunFile) -> Trainer:
     run = request.run
-    for plugin in _listed(run.get("plugin")):
-        load_module(str(plugin))
-    online = {
-        "reward_funcs": [load_hook(address) for address in _listed(run.get("reward"))] or None,
-        "reward_model": run.get("reward_model"),
-        "tools": [load_hook(address) for address in _listed(run.get("tools"))] or None,
-        "environment": load_hook(run["environment"]) if "environment" in run else None,
-    }
     if "method" not in run:
         raise ConfigError(f"Say which method to use with --method: {', '.join(METHODS.entries)}.")
-    method = METHODS[run["method"]]
-    config = method.configure(request.fields)
     if "data" not in run:
         raise ConfigError("Say what to train on with --data: a file, a pattern or a hub name.")
-    trainer = method.build(
-        Policy(
-            run.get("model"), run.get("tokenizer"), _lora(run["lora"]) if "lora" in run else None
-        ),
-        config,
-        online,
-        train_dataset=run["data"],
-        eval_dataset=run.get("eval_data"),
-    )
+    lora = _lora(run["lora"]) if "lora" in run else None
+    policy = Policy(run.get("model"), run.get("tokenizer"), lora)
+    return _build(request, policy, train_dataset=run["data"], eval_dataset=run.get("eval_data"))
+
+
+def _build(request: RunFile, policy: Policy, **datasets: Any) -> Trainer:
+    run = request.run
+    for plugin in _listed(run.get("plugin")):
+        load_module(str(plugin))
+
+    def hooks(key: str) -> list[Any] | None:
+        return [load_hook(address) for address in _listed(run.get(key))] or None
+
+    online = {
+        "reward_funcs": hooks("reward"),
+        "reward_model": run.get("reward_model"),
+        "metric_funcs": hooks("metric"),
+        "tools": hooks("tools"),
+        "environment": load_hook(run["environment"]) if "environment" in run else None,
+    }
+    trainer = METHODS[run["method"]].build(policy, request.fields, online, **datasets)
     trainer.sources["plugin"] = tuple(_listed(run.get("plugin")))
     return trainer
 

@@ -64,6 +64,14 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="A sequence classifier.",
     )
+    _add(
+        parser,
+        "metric",
+        action="extend",
+        nargs="+",
+        metavar="FILE.py:NAME",
+        help="Hooks that score held-out completions and are never trained on.",
+    )
     _add(parser, "environment", metavar="FILE.py:NAME", help="A multi-turn environment's class.")
     _add(
         parser,

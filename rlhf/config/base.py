@@ -17,6 +17,7 @@ class TrainingConfig(Checked):
 
     # The learning rate when none is given: (full fine-tuning, LoRA).
     default_learning_rates: ClassVar[tuple[float, float]] = (1e-6, 5e-5)
+    default_best_metric: ClassVar[str] = "eval_loss"
 
     output_dir: str | None = option(None, "The run's folder. Unset: a fresh one under runs/.")
     overwrite_output_dir: bool = option(False, "Replace a run that is already in the folder.")
@@ -50,6 +51,17 @@ class TrainingConfig(Checked):
     logging_steps: int = option(1, "Steps between reports to callbacks.", at_least=1)
     eval_steps: int | None = option(
         None, "Steps between evaluations. Unset: before and after only.", at_least=1
+    )
+    eval_share: float | None = option(
+        None, "With no eval_data, hold out this share of the prompts.", above=0, below=1
+    )
+    metric_for_best_model: str | None = option(
+        None, "Picks the best checkpoint. Unset: eval_reward online, else eval_loss."
+    )
+    greater_is_better: bool | None = option(None, "Unset: true unless that metric is a loss.")
+    load_best_model_at_end: bool = option(False, "End with the best checkpoint, not the last.")
+    early_stopping_patience: int | None = option(
+        None, "Stop after this many evaluations with no new best.", at_least=1
     )
     save_steps: int | None = option(
         50, "Steps between checkpoints. The last step always gets one.", at_least=1
@@ -91,6 +103,8 @@ class TrainingConfig(Checked):
         super().__post_init__()
         if self.fp16:
             raise ConfigError("fp16 is not supported. Use bf16=True, or bf16=False for float32.")
+        if self.early_stopping_patience and not self.eval_steps:
+            raise ConfigError("early_stopping_patience counts evaluations, so set eval_steps too.")
         if self.output_dir == "":
             raise ConfigError("output_dir is empty. Name a folder, or leave it unset.")
         try:

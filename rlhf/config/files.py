@@ -24,6 +24,7 @@ RUN_KEYS = (
     "reward_model",
     "environment",
     "tools",
+    "metric",
     "lora",
     "plugin",
 )

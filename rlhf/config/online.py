@@ -90,6 +90,8 @@ class VLLM(Checked):
 class OnlineConfig(TrainingConfig):
     """Fields of the methods that sample their completions. The defaults are GRPO's."""
 
+    default_best_metric: ClassVar[str] = "eval_reward"
+
     batch_size: int = 8
     group_size: int = option(8, "Samples a prompt.", at_least=1)
     max_completion_length: int = option(256, "Most tokens in a completion.", at_least=1)
@@ -98,6 +100,13 @@ class OnlineConfig(TrainingConfig):
     top_k: int | None = option(0, "Sample from this many tokens. 0: all.", at_least=0)
     sampler_batch_size: int = option(64, "Completions decoded at once a process.", at_least=1)
     vllm: VLLM | None = option(None, "Sample with vLLM instead of the built-in sampler.")
+
+    eval_samples: int = option(
+        1, "Completions a held-out prompt. 1 is greedy; more are sampled, for pass@k.", at_least=1
+    )
+    accuracy_threshold: float | None = option(
+        None, "A held-out reward of at least this is correct. Unset: 1, if rewards are 0 or 1."
+    )
 
     max_turns: int = option(
         8, "Most turns of the model in an environment or with tools.", at_least=1

@@ -1,13 +1,15 @@
 """Checked, tokenized data: memory-mapped, and cached when it is large."""
 
+import copy
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 from filelock import FileLock
@@ -106,6 +108,30 @@ class TrainingData:
             else {}
         )
         return self.layout.read(row), own_names | row
+
+    def split(self, share: float, seed: int) -> tuple[Self, Self]:
+        """Training and held-out rows. All rows of one prompt go to the same side."""
+        sources = self.groups["source_index"].to_numpy()
+        keys = np.array(
+            [
+                xxhash.xxh3_64_intdigest(ascii((seed, self.source(int(one))[0].prompt)).encode())
+                for one in sources
+            ],
+            dtype=np.uint64,
+        )
+        prompts = np.unique(keys)
+        if len(prompts) < 2:
+            raise DataError(f"eval_share needs two different prompts; {self.table.name} has one.")
+        count = min(max(1, round(share * len(prompts))), len(prompts) - 1)
+        is_held_out = keys < prompts[count]
+        return self._part(~is_held_out), self._part(is_held_out)
+
+    def _part(self, rows: np.ndarray) -> Self:
+        part = copy.copy(self)
+        part.groups = self.groups.filter(rows)
+        fingerprint = xxhash.xxh3_128_hexdigest(self.summary.fingerprint.encode() + rows.tobytes())
+        part.summary = replace(self.summary, fingerprint=fingerprint)
+        return part
 
     def describe(self) -> str:
         line = f"{self.table.name}: {len(self):,} rows; {self._layout_line}."

@@ -2,24 +2,29 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, ExportableState
 
 from rlhf.config.base import TrainingConfig
+from rlhf.console import printable
 from rlhf.errors import ConfigError, suggest
+
+_TRACKERS = tuple(INTEGRATION_TO_CALLBACK.values())
+_TAKING_TEXT = (INTEGRATION_TO_CALLBACK["tensorboard"], INTEGRATION_TO_CALLBACK["wandb"])
+_SHOWN_SAMPLES = 8
 
 
 class CallbackArguments:
     """A config, with the `TrainingArguments` fields that callbacks read and we do not have."""
 
-    logging_first_step = load_best_model_at_end = push_to_hub = False
+    logging_first_step = push_to_hub = False
     logging_strategy = "steps"
     eval_delay = 0
     project = "huggingface"
-    metric_for_best_model = greater_is_better = hub_private_repo = deepspeed = None
+    hub_private_repo = deepspeed = None
     trackio_space_id = trackio_bucket_id = trackio_static_space_id = None
 
     def __init__(self, config: TrainingConfig, output_dir: str, evaluates: bool) -> None:
@@ -28,6 +33,10 @@ class CallbackArguments:
         )
         self.eval_strategy = "steps" if evaluates and config.eval_steps else "no"
         self.save_strategy = "steps" if config.save_steps else "no"
+        name = config.metric_for_best_model or config.default_best_metric
+        self.metric_for_best_model = "eval_" + name.removeprefix("eval_")
+        given = config.greater_is_better
+        self.greater_is_better = not name.endswith("loss") if given is None else given
         self._fields = config.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,6 +79,24 @@ class Callbacks:
         self.control = getattr(self.handler, event)(
             self.arguments, self.state, self.control, **details
         )
+
+    def tell_trackers(self, logs: dict[str, Any], kinds: tuple[type, ...] = _TRACKERS) -> None:
+        """For what is no step's record, and so not for users' own callbacks."""
+        for callback in self.handler.callbacks:
+            if isinstance(callback, kinds):
+                cast(Any, callback).on_log(
+                    self.arguments, self.state, self.control, logs=logs, model=self.handler.model
+                )
+
+    def show_samples(self, split: str, samples: Sequence[dict[str, Any]]) -> None:
+        text = "\n\n".join(
+            "\n".join(f"{name}: {value}" for name, value in one.items())
+            for one in samples[:_SHOWN_SAMPLES]
+        )
+        if text:  # indented, since TensorBoard reads Markdown
+            block = "".join(f"    {line}\n" for line in printable(text).split("\n"))
+            name = "eval_samples" if split == "eval" else "samples"
+            self.tell_trackers({name: block}, _TAKING_TEXT)
 
     def _stateful(self) -> dict[str, Any]:
         """Keyed by class, and by order within a class."""

@@ -15,6 +15,7 @@ from rlhf.errors import TrainingError
 from rlhf.models.scorer import Scorer
 from rlhf.runtime import memory, sharding
 from rlhf.runtime.batching import plan_passes
+from rlhf.runtime.clock import Clock
 from rlhf.runtime.distributed import Cluster
 from rlhf.runtime.learner import Learner, Placement
 from rlhf.types import Batch, Completion, Group, Loss, Metrics, TokenScores, present
@@ -42,7 +43,7 @@ class Objective:
 class Engine:
     def __init__(self, cluster: Cluster, config: TrainingConfig) -> None:
         self.cluster, self.config = cluster, config
-        self.placement = Placement(cluster, config)
+        self.placement, self.clock = Placement(cluster, config), Clock()
         self.pass_tokens = config.max_tokens_per_pass or _PASS_TOKENS.get(
             cluster.device.type, _DEFAULT_PASS_TOKENS
         )
@@ -55,7 +56,7 @@ class Engine:
 
         def run() -> dict[int, Tensor]:
             found: dict[int, Tensor] = {}
-            with scorer.running():
+            with self.clock("score"), scorer.running():
                 for rows in self._passes(scorer, batch, units, _INFERENCE_FACTOR):
                     values = scorer(batch[rows] if rows else _FILLER).main.cpu()
                     found |= {row: one.clone() for row, one in zip(rows, values, strict=False)}

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -19,7 +19,7 @@ from rlhf.runtime.checkpoints import Checkpoint, DamagedCheckpoint
 from rlhf.runtime.files import PARTIAL, json_line, replace_text, writing
 
 METRICS, EVALUATIONS, SAMPLES = "metrics.jsonl", "evaluations.jsonl", "samples.jsonl"
-_IDENTITY = "run.json"
+WARNINGS, IDENTITY = "warnings.jsonl", "run.json"
 _MODEL_FILES = (
     "adapter_config.json",
     "adapter_model.*",
@@ -100,7 +100,7 @@ class RunFolder:
                 f"{self.path} has checkpoints after {checkpoint.folder.name}, which this run would "
                 "replace. Choose another output_dir, or set overwrite_output_dir=True."
             )
-        is_restart = resume is True and (self.path / _IDENTITY).exists() and not self._model_files()
+        is_restart = resume is True and (self.path / IDENTITY).exists() and not self._model_files()
         if self._holds_work() and not (is_ours or is_restart):
             remedy = "" if resume else "resume it with resume_from_checkpoint=True (--resume), "
             raise CheckpointError(
@@ -115,7 +115,7 @@ class RunFolder:
     def saved_identity(self) -> dict[str, Any] | None:
         with suppress(OSError, ValueError, KeyError):
             if self._holds_work():
-                return json.loads((self.path / _IDENTITY).read_text(encoding="utf-8"))["identity"]
+                return json.loads((self.path / IDENTITY).read_text(encoding="utf-8"))["identity"]
         return None
 
     def begin(
@@ -133,12 +133,18 @@ class RunFolder:
                 for file in self._model_files():
                     file.unlink()
         source = checkpoint.folder.parent if checkpoint else self.path
-        for name in (EVALUATIONS, SAMPLES):
+        for name in (EVALUATIONS, SAMPLES, WARNINGS):
             self.rewrite(name, [one for one in read_log(source / name) if one["step"] <= step])
         self.rewrite(METRICS, checkpoint.state["history"] if checkpoint else [])
-        record = {"format_version": checkpoints.FORMAT_VERSION, "identity": identity}
-        replace_text(self.path / _IDENTITY, json.dumps(record, indent=1))
+        self.mark(identity, model_step=None)
         replace_text(self.path / "config.yaml", config_yaml)
+
+    def mark(self, identity: Mapping[str, Any], model_step: int | None) -> None:
+        """`model_step` is the step whose model a finished run leaves in the folder."""
+        record = {"format_version": checkpoints.FORMAT_VERSION, "identity": identity}
+        replace_text(
+            self.path / IDENTITY, json.dumps(record | {"model_step": model_step}, indent=1)
+        )
 
     def append(self, name: str, *records: dict[str, Any]) -> None:
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
@@ -183,15 +189,15 @@ class RunFolder:
     def _holds_work(self) -> bool:
         """A run that failed before its first step has left nothing worth keeping."""
         has_steps = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size > 0
-        is_foreign = (self.path / "config.yaml").exists() and not (self.path / _IDENTITY).exists()
+        is_foreign = (self.path / "config.yaml").exists() and not (self.path / IDENTITY).exists()
         return bool(has_steps or is_foreign or self._later_than(0) or self._model_files())
 
 
-def read_log(path: Path) -> list[dict[str, Any]]:
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
     """A line cut short by a crash is left out."""
-    records = []
-    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as lines:
+    with suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as lines:
         for line in lines:
-            with suppress(ValueError):
-                records.append(json.loads(line))
-    return [record for record in records if isinstance(record, dict) and "step" in record]
+            with suppress(ValueError, RecursionError):
+                record = json.loads(line)
+                if isinstance(record, dict) and isinstance(record.get("step"), int):
+                    yield record

@@ -3,8 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,26 +17,25 @@ from rlhf.console import logger
 from rlhf.data.dataset import TrainingData
 from rlhf.data.encoding import Encoder
 from rlhf.data.layouts import Need
-from rlhf.errors import ConfigError, DataError, ModelError
+from rlhf.errors import ConfigError, DataError, ModelError, RLHFError
 from rlhf.models import weights
 from rlhf.models.policy import Policy
 from rlhf.models.probe import Plan
 from rlhf.models.scorer import PolicyScorer, Scorer
+from rlhf.reporting.card import card_name, model_card
+from rlhf.reporting.run_log import RunLog
 from rlhf.runtime.batching import Cursor
 from rlhf.runtime.callbacks import make_callbacks
 from rlhf.runtime.distributed import Cluster
 from rlhf.runtime.engine import Engine, Objective
 from rlhf.runtime.files import move_files, staging, writing
+from rlhf.runtime.hub import upload
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.run_folder import Resume
+from rlhf.trainers.evaluation import Evaluation
 from rlhf.trainers.loop import Run
+from rlhf.trainers.watch import Watch
 from rlhf.types import Batch, Metrics, TrainingResult
-
-
-@dataclass
-class Evaluation:
-    metrics: Metrics
-    samples: list[dict[str, Any]]
 
 
 class Trainer:
@@ -61,8 +59,8 @@ class Trainer:
         callbacks: Sequence[Any] | None = None,
     ) -> None:
         self.args: Any = as_config(self.config_class, args)
-        if self.args.eval_steps and eval_dataset is None and train_dataset is not None:
-            raise ConfigError("eval_steps is set, but there is no evaluation data.")
+        if train_dataset is not None:
+            _check_evaluation(self.args, has_data=eval_dataset is not None)
         self.cluster = Cluster()
         self.engine = Engine(self.cluster, self.args)
         self.callbacks = make_callbacks(self.args.report_to, callbacks)
@@ -81,6 +79,12 @@ class Trainer:
         self.sources: dict[str, Any] = {"data": train_dataset, "eval_data": eval_dataset}
         self.train_data = None if train_dataset is None else self.read(train_dataset, training=True)
         self.eval_data = None if eval_dataset is None else self.read(eval_dataset)
+        if self.args.eval_share and self.train_data is not None:
+            self.train_data, self.eval_data = self.train_data.split(
+                self.args.eval_share, self.args.seed
+            )
+            logger.info(f"Held out {len(self.eval_data):,} of those rows, by prompt.")
+        self.watch = Watch()
 
         # What a run changes. Checkpoints hold all of it.
         self.step = 0
@@ -116,25 +120,18 @@ class Trainer:
 
         def save() -> None:
             with writing(folder), staging(folder, "model") as staged:
-                self.write_model(staged)
+                self._write_with_card(staged, card_name(folder))
                 move_files(staged, folder)
 
         self.cluster.on_main(save)
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
-        """Upload the model and tokenizer, and nothing else of the run. Returns the address."""
-        from huggingface_hub import HfApi
+        """Upload the model, tokenizer and card, and no log of the run. Returns the address."""
 
         def push() -> str:
-            api = HfApi(token=token)
             with TemporaryDirectory() as folder:
-                self.write_model(Path(folder))
-                try:
-                    repository = api.create_repo(repo_id, private=private, exist_ok=True)
-                    api.upload_folder(repo_id=repository.repo_id, folder_path=folder)
-                except Exception as error:  # the hub client and the network have their own types
-                    raise ModelError(f"Cannot push to {repo_id}: {error}") from error
-            return str(repository)
+                self._write_with_card(Path(folder), "README.md")
+                return upload(Path(folder), repo_id, private=private, token=token)
 
         self.load()
         self.engine.placement.gather()
@@ -247,6 +244,16 @@ class Trainer:
     def write_model(self, folder: Path) -> None:
         self.policy.save(folder)
 
+    def _write_with_card(self, folder: Path, name: str) -> None:
+        self.write_model(folder)
+        run = None
+        with suppress(RLHFError):  # the model matters more than its card
+            run = RunLog.read(self.output_dir) if self.output_dir else None
+        is_adapter = self.policy.uses_adapter and self.trained_part == "policy"
+        card = model_card(self.policy.source.base_name, run, is_adapter=is_adapter)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's empty template
+        (folder / name).write_text(card, encoding="utf-8")
+
     # The steps of the loop.
 
     def begin(self) -> None:
@@ -274,6 +281,16 @@ class Trainer:
 
     def assess(self, data: TrainingData) -> Evaluation:
         raise NotImplementedError
+
+
+def _check_evaluation(config: TrainingConfig, *, has_data: bool) -> None:
+    if has_data and config.eval_share:
+        raise ConfigError("Pass eval_data or set eval_share, not both.")
+    for name in ("eval_steps", "load_best_model_at_end", "metric_for_best_model"):
+        if getattr(config, name) and not (has_data or config.eval_share):
+            raise ConfigError(
+                f"{name} is set, but there is no evaluation data. Pass eval_data or set eval_share."
+            )
 
 
 def _as_entry(source: Any) -> Any:

@@ -16,8 +16,9 @@ from rlhf.rollouts.environments import ToolUse
 from rlhf.rollouts.episodes import Episode, EpisodeRunner
 from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
 from rlhf.runtime import seeds
+from rlhf.runtime.clock import Clock
 from rlhf.runtime.distributed import Cluster
-from rlhf.types import Group, Metrics, shared_length
+from rlhf.types import Completion, Group, Metrics, shared_length
 
 
 @dataclass
@@ -27,14 +28,17 @@ class Collector:
     runner: EpisodeRunner | None
     encoder: Encoder
     cluster: Cluster
+    clock: Clock
     max_completion_length: int
     max_length: int | None
     trainer_state: Any = None
+    metrics: RewardSet | None = None  # scored like rewards, and not added to them
     _logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     @contextmanager
     def synced(self) -> Iterator[None]:
-        self.sampler.sync()
+        with self.clock("sync"):
+            self.sampler.sync()
         try:
             yield
         finally:
@@ -62,12 +66,20 @@ class Collector:
                 samples = [
                     one for pair in zip(groups, plays, strict=True) for one in self._gathered(*pair)
                 ]
-            self.rewards.score(
-                samples, [one for group in groups for one in group.completions], self._of_run()
-            )
+            with self.clock("reward"):
+                self._score(samples, [one for group in groups for one in group.completions])
             return groups
 
-        return self.cluster.map(run, self._costs(prompts, size))
+        with self.clock("sample"):
+            return self.cluster.map(run, self._costs(prompts, size))
+
+    def _score(self, samples: list[Sample], completions: list[Completion]) -> None:
+        self.rewards.score(samples, completions, self._of_run())
+        if self.metrics:
+            shadows = [Completion(one.ids) for one in completions]
+            self.metrics.score(samples, shadows, self._of_run())
+            for completion, shadow in zip(completions, shadows, strict=True):
+                completion.named_metrics = shadow.named_rewards
 
     def start_ahead(
         self,

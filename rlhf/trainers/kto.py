@@ -10,8 +10,9 @@ from rlhf.algorithms.preference_losses import kto_loss, kto_reference_point
 from rlhf.config.offline import KTOConfig
 from rlhf.data.dataset import TrainingData
 from rlhf.runtime.batching import Cursor
+from rlhf.trainers.evaluation import Values
 from rlhf.trainers.offline import Measures, OfflineTrainer, wins
-from rlhf.types import Batch, Group, Metrics, present
+from rlhf.types import Batch, Group, present
 
 
 class KTOTrainer(OfflineTrainer):
@@ -54,12 +55,16 @@ class KTOTrainer(OfflineTrainer):
         margin = config.beta * torch.where(desirable, log_ratios - z, z - log_ratios).detach()
         return {"loss": loss, "label_accuracy": wins(margin)}
 
-    def more_metrics(self, totals: Tensor, batch: Batch, data: TrainingData) -> Metrics:
+    def more_values(self, totals: Tensor, batch: Batch, groups: list[Group]) -> dict[str, Values]:
         """Data that came as pairs is also scored as DPO scores it, so that the two compare."""
-        sources = data.groups["source_index"].to_pylist()
+        sources = [group.source_index for group in groups]
         chosen = [row for row in range(len(sources) - 1) if sources[row] == sources[row + 1]]
         if not chosen:
             return {}
         rewards = self.args.beta * (totals - present(batch.ref_log_probs))
         margins = rewards[chosen] - rewards[[row + 1 for row in chosen]]
-        return {"eval_accuracy": float(wins(margins).mean()), "eval_margin": float(margins.mean())}
+        rows = [(sources[row], True) for row in chosen]
+        return {
+            name: dict(zip(rows, values.tolist(), strict=True))
+            for name, values in (("accuracy", wins(margins)), ("margin", margins))
+        }

@@ -16,15 +16,16 @@ from rlhf.config.files import dump_run_file
 from rlhf.console import logger
 from rlhf.data.dataset import TrainingData
 from rlhf.errors import CheckpointError, ConfigError, TrainingError
-from rlhf.runtime import seeds
+from rlhf.runtime import memory, seeds
 from rlhf.runtime.batching import Cursor
 from rlhf.runtime.callbacks import CallbackArguments, Callbacks
-from rlhf.runtime.checkpoints import Checkpoint, write_checkpoint
+from rlhf.runtime.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from rlhf.runtime.interrupts import Abandoned, Interrupts
 from rlhf.runtime.optimizers import set_step
 from rlhf.runtime.progress import Progress
-from rlhf.runtime.run_folder import EVALUATIONS, METRICS, SAMPLES, Resume, RunFolder, fresh_folder
+from rlhf.runtime.run_folder import Resume, RunFolder, fresh_folder
 from rlhf.trainers import identity, saving
+from rlhf.trainers.journal import Journal
 from rlhf.types import Batch, TrainingResult
 
 if TYPE_CHECKING:
@@ -50,8 +51,6 @@ class Run:
         self.folder = RunFolder(path)
         self.cursor = Cursor(len(data), self.config.seed)
         self.interrupts = Interrupts()
-        self.history: list[dict[str, Any]] = []
-        self.before: dict[str, float] = {}  # the evaluation at step 0
         self.saved_step = 0
         # The state after the last whole step; None once the next step has moved the weights.
         self.settled: dict[str, Any] | None = None
@@ -61,22 +60,24 @@ class Run:
             self._start()
             with self.interrupts.caught():
                 self._train()
-                self._finish()
+                final = self._finish()
         finally:
             self.folder.release()
             for learner in self.trainer.learners.values():
                 learner.optimizer.zero_grad()
                 learner.optimizer.state.clear()
-        last = self.history[-1] if self.history else {}
-        before = {f"{name}_before": value for name, value in self.before.items()}
-        return TrainingResult(self.history, last | before, str(self.folder.path))
+        journal = self.journal
+        metrics = final | {f"{name}_before": value for name, value in journal.before.items()}
+        if journal.best:
+            metrics["best_step"] = journal.best["step"]
+        return TrainingResult(journal.history, metrics, str(self.folder.path))
 
     def _train(self) -> None:
         trainer = self.trainer
         hidden = self.config.disable_tqdm or not self.cluster.is_main
         self.callbacks.fire("on_train_begin")
         if trainer.eval_data is not None and not trainer.step:
-            self.before = self._evaluate(trainer.eval_data)
+            self.journal.evaluate(trainer.eval_data)
         progress = Progress(trainer.method, trainer.step, trainer.total_steps, hidden=hidden)
         try:
             while not self._is_done() and not self._stop_signal():
@@ -91,7 +92,8 @@ class Run:
             progress.close()
 
     def _step(self, progress: Progress) -> None:
-        trainer, started = self.trainer, time.perf_counter()
+        trainer, clock, started = self.trainer, self.trainer.engine.clock, time.perf_counter()
+        clock.take()  # an evaluation's time is no step's
         seeds.seed_globals(self.config.seed, trainer.step, self.cluster.rank)
         epoch, offset = divmod(self.cursor.position, len(self.data))
         if not offset:
@@ -100,15 +102,17 @@ class Run:
         record: dict[str, Any] = {"step": trainer.step + 1}
         with self.interrupts.abandonable(self.cluster.size == 1):
             batch = trainer.collect(self.data, self.cursor, record)
-        self._update(batch, record)
+        with clock("update"):
+            self._update(batch, record)
         samples = trainer.end_step(batch, record)
         record["epoch"] = self.cursor.position / len(self.data)
         record["tokens"] = sum(sum(completion.mask) for completion in batch.completions)
         record["seconds"] = time.perf_counter() - started
         record["tokens_per_second"] = record["tokens"] / record["seconds"]
+        record |= clock.take() | {"peak_memory_gb": memory.peak_gb(self.cluster.device)}
 
         trainer.step += 1
-        self.history.append(record)
+        self.journal.history.append(record)
         self.settled = self._state()
         self.callbacks.state.global_step, self.callbacks.state.epoch = trainer.step, record["epoch"]
         self.callbacks.state.num_input_tokens_seen += record["tokens"]
@@ -116,7 +120,7 @@ class Run:
         if record["epoch"] >= epoch + 1:
             self.callbacks.fire("on_epoch_end")
         progress.show(record)
-        self._report(record, samples)
+        self._report(samples)
 
     def _update(self, batch: Batch, record: dict[str, Any]) -> None:
         trainer, engine = self.trainer, self.trainer.engine
@@ -159,7 +163,7 @@ class Run:
         logger.warning(
             f"Step {step}: the loss or gradient is not finite, so the update is skipped."
         )
-        earlier = self.history[1 - _MOST_SKIPPED_STEPS :]
+        earlier = self.journal.history[1 - _MOST_SKIPPED_STEPS :]
         if sum("skipped_updates" in one for one in earlier) + 1 >= _MOST_SKIPPED_STEPS:
             raise TrainingError(
                 f"The loss or gradient was not finite {_MOST_SKIPPED_STEPS} steps in a row; no "
@@ -167,38 +171,17 @@ class Run:
                 "custom loss."
             )
 
-    def _report(self, record: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-        trainer, control = self.trainer, self.callbacks.control
-        if trainer.eval_data is not None and (
-            self.cluster.any(control.should_evaluate) or self._is_done()
+    def _report(self, samples: list[dict[str, Any]]) -> None:
+        data, journal = self.trainer.eval_data, self.journal
+        if data is not None and (
+            self.cluster.any(self.callbacks.control.should_evaluate) or self._is_done()
         ):
-            record |= self._evaluate(trainer.eval_data)
-        self._append(METRICS, [record])
-        self._append(SAMPLES, [{"step": trainer.step, "split": "train", **one} for one in samples])
-        if self.callbacks.control.should_log or self._is_last():
-            logs = {name: value for name, value in record.items() if name != "step"}
-            self.callbacks.state.log_history.append(dict(record))
-            self.callbacks.fire("on_log", logs=logs)
+            journal.evaluate(data)
+        journal.log_step(samples, is_last=self._is_last())
         self.settled = self._state()
-        if self.cluster.any(self.callbacks.control.should_save):
+        is_best = journal.best is journal.history[-1]
+        if self.cluster.any(self.callbacks.control.should_save) or is_best:
             self._save()
-
-    def _evaluate(self, data: TrainingData) -> dict[str, float]:
-        step = self.trainer.step
-        seeds.seed_globals(self.config.seed, "evaluation", self.cluster.rank)
-        evaluation = self.trainer.assess(data)
-        self._append(EVALUATIONS, [{"step": step, **evaluation.metrics}])
-        self._append(
-            SAMPLES, [{"step": step, "split": "eval", **one} for one in evaluation.samples]
-        )
-        self.callbacks.fire("on_evaluate", metrics=evaluation.metrics)
-        figures = ", ".join(f"{name[5:]} {value:.4g}" for name, value in evaluation.metrics.items())
-        logger.info(f"Held out, step {step}: {figures}")
-        return evaluation.metrics
-
-    def _append(self, log: str, records: list[dict[str, Any]]) -> None:
-        if records:
-            self.cluster.on_main(lambda: self.folder.append(log, *records))
 
     def _is_last(self) -> bool:
         # Dynamic sampling uses prompts up in fewer steps than were planned.
@@ -208,7 +191,8 @@ class Run:
         )
 
     def _is_done(self) -> bool:
-        return self._is_last() or self.cluster.any(self.callbacks.control.should_training_stop)
+        is_told_to = self.cluster.any(self.callbacks.control.should_training_stop)
+        return self._is_last() or self.journal.has_stalled or is_told_to
 
     def _stop_signal(self) -> int | None:
         return next(filter(None, self.cluster.each(lambda: self.interrupts.received)), None)
@@ -241,6 +225,7 @@ class Run:
         )
         arguments = CallbackArguments(config, str(self.folder.path), trainer.eval_data is not None)
         self.callbacks = Callbacks(handler, arguments, trainer.state)
+        self.journal = Journal(trainer, self.folder, self.callbacks)
         self.callbacks.fire("on_init_end")
         if checkpoint:
             self._restore(checkpoint)
@@ -250,6 +235,7 @@ class Run:
         }
         run_file = dump_run_file(trainer.recipe(), trainer.policy.peft_config, fields)
         cluster.on_main(lambda: self.folder.begin(self.identity, run_file, checkpoint))
+        self.journal.recall_warnings()
         size = sum(one.numel() for one in learner.parameters.values())
         logger.info(
             f"Training {size:,} weights with {trainer.method} on {cluster.size} x "
@@ -264,38 +250,36 @@ class Run:
             "position": self.cursor.position,
             "method": copy.deepcopy(self.trainer.memory),
             "callbacks": copy.deepcopy(self.callbacks.export()),
-            "best_metric": self.callbacks.state.best_metric,
         }
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         trainer, state, progress = self.trainer, checkpoint.state, self.callbacks.state
         self.cluster.each(lambda: saving.read_tensors(trainer, checkpoint.folder))
         trainer.step, trainer.memory = state["step"], state["method"]
-        self.cursor.position, self.history, self.before = (
-            state["position"],
-            state["history"],
-            state["before"],
-        )
+        self.cursor.position = state["position"]
+        self.journal.restore(state["history"], state["before"])
         if checkpoint.folder.resolve().parent == self.folder.path.resolve():
             self.saved_step = trainer.step
         self.callbacks.restore(state["callbacks"])
-        progress.global_step, progress.best_metric = trainer.step, state["best_metric"]
+        progress.global_step = trainer.step
         progress.epoch = self.cursor.position / len(self.data)
-        progress.log_history = [dict(record) for record in self.history]
-        progress.num_input_tokens_seen = sum(record["tokens"] for record in self.history)
+        progress.log_history = [dict(record) for record in self.journal.history]
+        progress.num_input_tokens_seen = sum(record["tokens"] for record in self.journal.history)
         self.settled = self._state()
         logger.info(f"Resuming from {checkpoint.folder}.")
 
     def _checkpoint(self, *, together: bool = True) -> None:
         if self.settled is None or self.settled["step"] == self.saved_step:
             return
-        fixed = {"identity": self.identity, "config": self.config.to_dict(), "before": self.before}
-        state: dict[str, Any] = self.settled | fixed | {"history": self.history}
+        journal = self.journal
+        logs = {"history": journal.history, "before": journal.before}
+        fixed = {"identity": self.identity, "config": self.config.to_dict()}
+        state: dict[str, Any] = self.settled | fixed | logs
         write_tensors = saving.tensor_writer(self.trainer)
 
         def write() -> None:
             write_checkpoint(self.folder.path, state["step"], state, write_tensors)
-            self.folder.rotate(self.config.save_total_limit)
+            self.folder.rotate(self.config.save_total_limit, (journal.best or {}).get("step"))
 
         self.cluster.on_main(write) if together else write()
         self.saved_step = state["step"]
@@ -310,6 +294,8 @@ class Run:
                 self._checkpoint()
             elif self.cluster.is_main and not self.trainer.engine.placement.is_sharded:
                 self._checkpoint(together=False)
+        if self.journal.history:
+            self.journal.write_report()
         self._say_where_saved()
 
     def _say_where_saved(self) -> None:
@@ -319,14 +305,35 @@ class Run:
                 "that output_dir and resume_from_checkpoint=True (--resume)."
             )
 
-    def _finish(self) -> None:
-        if self.saved_step != self.trainer.step:
+    def _finish(self) -> dict[str, Any]:
+        """Returns the record of the step whose model is saved."""
+        trainer, journal = self.trainer, self.journal
+        if self.saved_step != trainer.step:
             self._save()
+        final = journal.history[-1] if journal.history else {}
         signal = self._stop_signal()
         if signal is None:
-            self.trainer.save_model(self.folder.path)
+            if journal.has_stalled:
+                logger.info("Stopping early: the held-out result has not improved.")
+            if self.config.load_best_model_at_end and journal.best:
+                final = self._load_best(journal.best) or final
+            self.cluster.on_main(lambda: self.folder.mark(self.identity, final.get("step")))
+            trainer.save_model(self.folder.path)
             logger.info(f"Saved to {self.folder.path}.")
+        journal.write_report(announce=signal is None)
         self.callbacks.fire("on_train_end")
         if signal := signal or self._stop_signal():
             self._say_where_saved()
             raise Interrupts.as_exit(signal)
+        return final
+
+    def _load_best(self, best: dict[str, Any]) -> dict[str, Any] | None:
+        folder = self.folder.path / f"checkpoint-{best['step']}"
+        try:
+            self.cluster.on_main(lambda: read_checkpoint(folder))
+        except CheckpointError as error:
+            logger.warning(f"The last step is kept instead of the best: {error}")
+            return None
+        self.cluster.each(lambda: saving.read_tensors(self.trainer, folder))
+        logger.info(f"Going back to the best step, {best['step']}.")
+        return best

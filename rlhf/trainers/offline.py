@@ -11,8 +11,9 @@ from rlhf.data.dataset import TrainingData
 from rlhf.models.scorer import Scorer
 from rlhf.runtime.batching import Cursor
 from rlhf.runtime.engine import Objective
-from rlhf.trainers.base import Evaluation, Trainer
-from rlhf.types import Batch, Group, Loss, Metrics, TokenScores, present
+from rlhf.trainers.base import Trainer
+from rlhf.trainers.evaluation import LOGGED_SAMPLES, Evaluation, Values
+from rlhf.types import Batch, Group, Loss, TokenScores, present
 
 Measures = dict[str, Tensor]  # a value for each pair or row; "loss" is what is minimized
 
@@ -67,20 +68,32 @@ class OfflineTrainer(Trainer):
         return of_rows[::2] if self.need == "pairs" else of_rows
 
     def assess(self, data: TrainingData) -> Evaluation:
-        batch = self.batch_of([data[row] for row in range(len(data))])
+        groups = [data[row] for row in range(len(data))]
+        batch = self.batch_of(groups)
         if self.needs_reference:
             batch.ref_log_probs = self._held_out_reference(data, batch)
         totals = self.totals(self.scorer, batch)
-        shares = self._of_units(self.shares(batch)).double()
-        metrics = {
-            f"eval_{name}": float(values.double() @ shares / shares.sum())
-            for name, values in self.measure(totals, batch).items()
-        }
-        return Evaluation(metrics | self.more_metrics(totals, batch, data), [])
+        rows = [(group.source_index, group.completions[0].desirable) for group in groups]
 
-    def more_metrics(self, totals: Tensor, batch: Batch, data: TrainingData) -> Metrics:
-        """Held-out figures that are not means of what `measure` gives."""
+        def by_row(values: Tensor) -> Values:
+            return dict(zip(rows, values.tolist(), strict=True))
+
+        values = {name: by_row(one) for name, one in self.measure(totals, batch).items()}
+        evaluation = Evaluation(values, by_row(self._of_units(self.shares(batch))))
+        evaluation.values |= self.more_values(totals, batch, groups)
+        if self.need == "pairs":
+            margins = zip(groups[:LOGGED_SAMPLES], values["margin"].values(), strict=False)
+            evaluation.samples = [self._pair_record(*pair) for pair in margins]
+        return evaluation
+
+    def more_values(self, totals: Tensor, batch: Batch, groups: list[Group]) -> dict[str, Values]:
+        """Held-out figures beyond those that `measure` gives."""
         return {}
+
+    def _pair_record(self, group: Group, margin: float) -> dict[str, Any]:
+        texts = [group.prompt_ids, *(one.ids for one in group.completions)]
+        prompt, chosen, rejected = map(self.processing_class.decode, texts)
+        return {"prompt": prompt, "completion": chosen, "rejected": rejected, "reward": margin}
 
     def _held_out_reference(self, data: TrainingData, batch: Batch) -> Tensor:
         if self.reference is None or data is not self.eval_data:

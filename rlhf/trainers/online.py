@@ -27,17 +27,15 @@ from rlhf.runtime import seeds
 from rlhf.runtime.batching import Cursor
 from rlhf.runtime.engine import Objective
 from rlhf.trainers import credit
-from rlhf.trainers.base import Evaluation, Trainer
+from rlhf.trainers.base import Trainer
 from rlhf.trainers.collector import Collector
+from rlhf.trainers.evaluation import LOGGED_SAMPLES, Evaluation, of_groups
 from rlhf.trainers.groups import reward_metrics, sample_dynamically, sampling_metrics
 from rlhf.trainers.policy_objective import PolicyObjective
-from rlhf.trainers.reward_setup import RewardSetup
+from rlhf.trainers.reward_setup import MetricSetup, RewardSetup
 from rlhf.trainers.sampler_setup import make_sampler
-from rlhf.trainers.watch import RolloutWatch
 from rlhf.trainers.world import World
 from rlhf.types import Batch, Group, pad, present
-
-_LOGGED_EVALUATION_SAMPLES = 200
 
 
 class OnlineTrainer(Trainer):
@@ -52,6 +50,7 @@ class OnlineTrainer(Trainer):
         reward_model: Any = None,
         environment: Any = None,
         tools: Any = None,
+        metric_funcs: Any = None,
         **arguments: Any,
     ) -> None:
         """The other arguments are those of every trainer."""
@@ -66,7 +65,9 @@ class OnlineTrainer(Trainer):
         self.reward_setup = RewardSetup(
             reward_funcs, reward_model, self.args, datasets, is_optional=environment is not None
         )
-        self.watch = RolloutWatch(is_stale=self._overlaps)
+        if metric_funcs and self.train_data is not None and self.eval_data is None:
+            raise ConfigError("Metric hooks need held-out data. Pass eval_data or set eval_share.")
+        self.metric_setup = MetricSetup(metric_funcs, self.eval_data)
         self._first_group: list[dict[str, Any]] = []
         if self._has_kl_loss and self.args.kl_estimator_type == "k1":
             logger.warning(
@@ -75,7 +76,8 @@ class OnlineTrainer(Trainer):
             )
 
     def recipe(self) -> dict[str, Any]:
-        return {**super().recipe(), **self.reward_setup.recipe(), **self.world.recipe()}
+        parts = (self.reward_setup, self.metric_setup, self.world)
+        return dict(super().recipe()) | {k: v for one in parts for k, v in one.recipe().items()}
 
     def scorer_of(self, model: Any) -> PolicyScorer:
         with_entropy = bool(self.args.entropy_coef or self.args.entropy_coef_final)
@@ -114,18 +116,29 @@ class OnlineTrainer(Trainer):
     def trains_policy(self) -> bool:
         return True
 
+    @property
+    def _settings(self) -> SamplingSettings:
+        config = self.args
+        return SamplingSettings(
+            self.encoder.stop_ids, config.temperature, config.top_p, config.top_k or 0
+        )
+
     def _collector(self, data: TrainingData) -> Collector:
         rewards = self.reward_setup.ready(data, self.cluster.device, self.bf16)
         limits = (self.args.max_completion_length, self.max_length)
         return Collector(
-            self.sampler, rewards, self.runner, self.encoder, self.cluster, *limits, self.state
+            self.sampler,
+            rewards,
+            self.runner,
+            self.encoder,
+            self.cluster,
+            self.engine.clock,
+            *limits,
+            self.state,
         )
 
     def collect(self, data: TrainingData, cursor: Cursor, record: dict[str, Any]) -> Batch:
-        config, collector = self.args, self._collector(data)
-        settings = SamplingSettings(
-            self.encoder.stop_ids, config.temperature, config.top_p, config.top_k or 0
-        )
+        config, collector, settings = self.args, self._collector(data), self._settings
         sampled: list[Group] = []
 
         def take(cursor: Cursor, step: int) -> list[tuple[int, int]]:
@@ -276,18 +289,23 @@ class OnlineTrainer(Trainer):
             self.memory["kl_coeff"] = adapted_kl_coeff(
                 self.kl_coeff, record["kl"], config.kl_target, len(batch), config.kl_horizon
             )
-        self.watch.see_step(record, batch)
+        self.watch.see_step(record, batch, is_stale=self._overlaps)
         return self._first_group
 
     def assess(self, data: TrainingData) -> Evaluation:
-        """One greedy completion a prompt."""
-        collector = self._collector(data)
-        settings = SamplingSettings(self.encoder.stop_ids, temperature=0.0)
+        config, collector = self.args, self._collector(data)
+        collector.metrics = self.metric_setup.ready(data, self.cluster.device, self.bf16)
+        settings = self._settings
+        if config.eval_samples == 1:
+            settings = SamplingSettings(settings.stop_ids, temperature=0.0)
+        rows = [(seeds.derive(config.seed, "evaluation", row), row) for row in range(len(data))]
         with collector.synced():
-            groups = collector.roll_out(data, [(0, row) for row in range(len(data))], 1, settings)
-        metrics = collector.logged_metrics() | reward_metrics(groups)
-        samples = self._sample_records(data, groups[:_LOGGED_EVALUATION_SAMPLES])
-        return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, samples)
+            groups = collector.roll_out(data, rows, config.eval_samples, settings)
+        evaluation = of_groups(groups, config.accuracy_threshold)
+        evaluation.others = collector.logged_metrics() | evaluation.others
+        firsts = [replace(one, completions=one.completions[:1]) for one in groups[:LOGGED_SAMPLES]]
+        evaluation.samples = self._sample_records(data, firsts)
+        return evaluation
 
     def _sample_records(self, data: TrainingData, groups: list[Group]) -> list[dict[str, Any]]:
         return [

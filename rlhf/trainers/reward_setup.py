@@ -55,25 +55,51 @@ class RewardSetup:
                 f"There is no reward: {data.table.name} has no answer column for the maths "
                 "checker. Pass reward_fn (--reward) or reward_model."
             )
-        for reward in self.rewards.rewards:
-            signature = reward.signature
-            signature.check_columns(columns, data.table.name)
-            # A batched hook gets None for a row that lacks a column, as in TRL.
-            for name in () if signature.is_batched else signature.required_columns:
-                if (index := columns[canonical_name(name)]) is not None:
-                    signature.check_columns(data.source(index)[1], data.table.where(index))
+        _check_columns(self.rewards, data)
 
     def ready(self, data: TrainingData, device: torch.device, bf16: bool | None) -> RewardSet:
         self._check(data)
-        for reward in self.rewards.rewards:
-            if isinstance(reward.function, ClassifierReward | ProcessReward):
-                reward.function.place(device, bf16)
-        return self.rewards
+        return _placed(self.rewards, device, bf16)
 
     def recipe(self) -> dict[str, Any]:
         models = [one.source.name for one in self.hooks if _is_plain_model(one)]
         named = [address_of(one) for one in self.hooks if not _is_plain_model(one)]
         return {key: value for key, value in (("reward", named), ("reward_model", models)) if value}
+
+
+class MetricSetup:
+    """Hooks in the rewards' forms that only ever see held-out completions."""
+
+    def __init__(self, hooks: Any, data: TrainingData | None) -> None:
+        self.hooks = _listed(hooks)
+        self.metrics = RewardSet(self.hooks)
+        if data is not None:
+            _check_columns(self.metrics, data)
+
+    def ready(self, data: TrainingData, device: torch.device, bf16: bool | None) -> RewardSet:
+        _check_columns(self.metrics, data)
+        return _placed(self.metrics, device, bf16)
+
+    def recipe(self) -> dict[str, Any]:
+        return {"metric": [address_of(one) for one in self.hooks]} if self.hooks else {}
+
+
+def _check_columns(hooks: RewardSet, data: TrainingData) -> None:
+    columns = data.summary.columns
+    for hook in hooks.rewards:
+        signature = hook.signature
+        signature.check_columns(columns, data.table.name)
+        # A batched hook gets None for a row that lacks a column, as in TRL.
+        for name in () if signature.is_batched else signature.required_columns:
+            if (index := columns[canonical_name(name)]) is not None:
+                signature.check_columns(data.source(index)[1], data.table.where(index))
+
+
+def _placed(hooks: RewardSet, device: torch.device, bf16: bool | None) -> RewardSet:
+    for hook in hooks.rewards:
+        if isinstance(hook.function, ClassifierReward | ProcessReward):
+            hook.function.place(device, bf16)
+    return hooks
 
 
 def _is_plain_model(hook: Any) -> bool:

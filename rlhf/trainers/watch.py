@@ -1,4 +1,4 @@
-"""Warnings about an online run that is going on but cannot be learning what it should."""
+"""A run's warnings, and the checks that need its rollouts rather than its metrics."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,18 +12,26 @@ _LARGEST_SAMPLER_GAP = 0.1  # nats a token; bfloat16 alone gives about 0.02
 _LARGEST_STALE_GAP = 0.5  # with overlap, the gap includes one step of learning
 
 
-class RolloutWatch:
+class Watch:
     """Each warning is given once a run."""
 
-    def __init__(self, *, is_stale: bool) -> None:
-        self._largest_gap = _LARGEST_STALE_GAP if is_stale else _LARGEST_SAMPLER_GAP
-        self._given: set[str] = set()
+    def __init__(self) -> None:
+        self.begin(set())
+
+    def begin(self, given: set[Any]) -> None:
+        self._given = given
+        self._new: list[dict[str, str]] = []
         self._constant: dict[str, tuple[float | None, int]] = {}
 
-    def warn(self, key: str, message: str) -> None:
-        if key not in self._given:
-            self._given.add(key)
+    def warn(self, name: str, message: str) -> None:
+        if name not in self._given:
+            self._given.add(name)
+            self._new.append({"name": name, "message": message})
             logger.warning(message)
+
+    def take_new(self) -> list[dict[str, str]]:
+        new, self._new = self._new, []
+        return new
 
     def see_rewards(self, groups: Sequence[Group]) -> None:
         scores: dict[str, set[float | None]] = defaultdict(set)
@@ -46,8 +54,10 @@ class RolloutWatch:
                     "teaches nothing. Check it against the completions in samples.jsonl.",
                 )
 
-    def see_step(self, record: dict[str, Any], batch: Batch) -> None:
-        if record.get("sampler_gap", 0) > self._largest_gap:
+    def see_step(self, record: dict[str, Any], batch: Batch, *, is_stale: bool) -> None:
+        if record.get("sampler_gap", 0) > (
+            _LARGEST_STALE_GAP if is_stale else _LARGEST_SAMPLER_GAP
+        ):
             self.warn(
                 "gap",
                 f"The sampler's log-probs differ from the policy's by {record['sampler_gap']:.2f} "

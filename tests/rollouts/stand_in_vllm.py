@@ -44,6 +44,9 @@ class StandIn:
         class Server(ThreadingHTTPServer):
             request_queue_size = 128
 
+            def handle_error(self, *_):  # a client that has timed out
+                pass
+
         self.models = {"base": self.models["base"]}
         self.server = Server(("127.0.0.1", self.port), Handler)
         self.port = self.server.server_port

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from transformers import TrainerCallback
 
 import rlhf
+from rlhf.reporting import page
 from rlhf.runtime.distributed import Cluster
 from rlhf.runtime.sharding import local
 from tests import tiny
@@ -21,6 +22,7 @@ SGD = {"optim": "sgd", "max_tokens_per_pass": 30, "learning_rate": 1e-2}
 # A large epsilon, or Adam would blow the rounding of a near-zero gradient up to a whole step.
 ADAM = {"optim": "adamw_torch", "adam_epsilon": 1e-2, "learning_rate": 1e-3, "ppo_epochs": 1}
 failing = set()
+page.chart = lambda name, logs: "data:,"  # drawing would take longer than training
 
 
 @rlhf.register_advantage_estimator("halved")

@@ -1,0 +1,55 @@
+"""`rlhf eval`: one model's held-out results, or two models' on the same prompts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlhf.config.base import TrainingConfig
+from rlhf.console import printable
+from rlhf.data.columns import ANSWERS, PARTS, canonical_row, checked_column_map
+from rlhf.data.limits import RowError
+from rlhf.data.sources import open_table
+from rlhf.models.policy import Policy
+from rlhf.trainers.evaluation import Evaluation
+
+_ONLINE_KEYS = ("reward", "reward_model", "environment", "tools", "metric")
+
+
+def fitting_method(run: Mapping[str, Any], fields: Mapping[str, Any], policy: Policy) -> str:
+    """Pairs are scored as SimPO scores them, since that needs no reference."""
+    if policy.is_classifier:
+        return "reward_model"
+    if any(key in run for key in _ONLINE_KEYS):
+        return "grpo"
+    names = ("columns", "dataset_config", "dataset_split")
+    config = TrainingConfig(**{name: fields[name] for name in names if name in fields})
+    column_map = checked_column_map(config.columns)
+    table = open_table(
+        run["data"],
+        known_columns={*PARTS, *column_map.values()},
+        hub_config=config.dataset_config,
+        split=config.dataset_split,
+        stream_limit=None,
+    )
+    try:
+        row = canonical_row(next(table.rows(), (0, {}))[1], column_map)
+    except RowError:  # reading the data in earnest will say what is wrong, and where
+        row = {}
+    if row.keys() & {"chosen", "preferred_output"}:
+        return "simpo"
+    return "grpo" if row.keys() & set(ANSWERS) else "kto" if "label" in row else "sft"
+
+
+def results_table(names: Sequence[str], evaluations: Sequence[Evaluation]) -> str:
+    first, *others = evaluations
+    rows = [["", *names, *(["first minus second"] * len(others))]]
+    for metric in first.values:
+        row = [str(one.estimate(metric)) if metric in one.values else "" for one in evaluations]
+        for gain in (first.gain_over(other, metric) for other in others):
+            row.append(f"{gain or ''}{' *' if gain and gain.sign else ''}")
+        rows.append([metric, *row])
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    count = max(map(len, first.values.values()))
+    note = " A * marks a difference whose interval leaves out 0." * len(others)
+    return "\n".join([*lines, f"Means of {count:,} rows, with 95% intervals.{note}"])

@@ -1,0 +1,81 @@
+"""An adapter and its base, as one plain model."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+
+from rlhf.errors import CheckpointError, ConfigError, ModelError
+from rlhf.models.loading import quiet_transformers
+from rlhf.models.policy import Policy
+from rlhf.reporting.card import model_card
+from rlhf.reporting.run_log import RunLog
+from rlhf.runtime.checkpoints import list_checkpoints, step_of
+from rlhf.runtime.files import move_files, staging, writing
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str],
+    *,
+    dtype: str = "float32",
+    trust_remote_code: bool = False,
+) -> None:
+    """Merge the adapter in `model`, a folder or a hub name, and write it with a model card.
+
+    16 bits halve the size, and round away the smallest of what an adapter has learned.
+    """
+    target = Path(output_dir).expanduser()
+    if dtype not in _DTYPES:
+        raise ConfigError(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise ConfigError(f"{target} is not empty. Export to a new folder.")
+    policy = Policy(os.fspath(model))
+    policy.source.trust_remote_code = trust_remote_code
+    policy.load(torch.device("cpu"), bf16=False, seed=0)
+    merged = _merged(policy.model) if isinstance(policy.model, PeftModel) else policy.model
+    run = _run_of(Path(policy.source.name))
+    base = policy.source.base_name if policy.source.adapter or not run else run.settings["model"]
+    with writing(target), staging(target, "model") as staged, quiet_transformers():
+        merged.to(_DTYPES[dtype]).save_pretrained(staged)
+        policy.tokenizer.save_pretrained(staged)
+        card = model_card(str(base), run, is_adapter=False)
+        (staged / "README.md").write_text(card, encoding="utf-8")
+        move_files(staged, target)
+
+
+@torch.no_grad()
+def _merged(model: Any) -> Any:
+    ids = torch.arange(8)[None] % model.config.get_text_config().vocab_size
+    expected = model(input_ids=ids).logits
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    for layer in ends:
+        if isinstance(layer, LoraLayer):  # merging into a tied weight would change both ends
+            base = layer.get_base_layer()
+            base.weight = torch.nn.Parameter(base.weight.clone())
+    merged = model.merge_and_unload()
+    head = merged.get_output_embeddings()
+    if (
+        head is not None
+        and head.weight.data_ptr() != merged.get_input_embeddings().weight.data_ptr()
+    ):
+        merged.config.tie_word_embeddings = False
+        merged.config.get_text_config().tie_word_embeddings = False
+    if (merged(input_ids=ids).logits - expected).norm() > 1e-3 * expected.norm():
+        raise ModelError("This kind of adapter changes when it is merged, so nothing was written.")
+    return merged
+
+
+def _run_of(folder: Path) -> RunLog | None:
+    with suppress(CheckpointError, ConfigError):
+        if folder in list_checkpoints(folder.parent):
+            return replace(RunLog.read(folder.parent), model_step=step_of(folder))
+        return RunLog.read(folder)
+    return None

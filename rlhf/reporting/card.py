@@ -1,0 +1,74 @@
+"""The model card: what a model was made from, how, and with what result."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from rlhf import __version__
+from rlhf.console import printable
+from rlhf.reporting.run_log import RunLog, label
+
+_MARK = "<!-- Written by rlhf. Remove this line and it will not be replaced. -->"
+_SHOWN_SETTINGS = (
+    "learning_rate batch_size group_size beta kl_coeff max_completion_length seed lora"
+)
+_HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
+
+
+def card_name(folder: Path) -> str:
+    """A README that someone else wrote is left alone."""
+    readme = folder / "README.md"
+    is_foreign = readme.exists() and _MARK.encode() not in readme.read_bytes()
+    return "MODEL_CARD.md" if is_foreign else readme.name
+
+
+def _plain(value: object) -> str:
+    """As entities, so that no name becomes Markdown or HTML."""
+    return re.sub(
+        r"[^\w ,.:/()+=-]|\b_|_\b", lambda one: f"&#{ord(one[0])};", printable(str(value))
+    )
+
+
+def _public(name: str) -> str:
+    """A card is published, so it holds no local folders."""
+    is_hub_name = _HUB_NAME.fullmatch(name) and not Path(name).exists()
+    return name if is_hub_name else Path(name).name
+
+
+def model_card(base: str, run: RunLog | None, *, is_adapter: bool) -> str:
+    front: dict[str, object] = {"library_name": "peft" if is_adapter else "transformers"}
+    if base and _public(base) == base:
+        front["base_model"] = base
+    front["tags"] = ["rlhf", *([str(run.settings.get("method"))] if run else [])]
+    kind = "An adapter for" if is_adapter else "A model made from"
+    lines = [
+        f"---\n{yaml.safe_dump(front)}---",
+        _MARK,
+        f"# {kind} {_plain(_public(base) or 'an unnamed model')}",
+        *(_training(run) if run else []),
+    ]
+    return "\n\n".join(lines) + "\n"
+
+
+def _training(run: RunLog) -> list[str]:
+    steps = len(run.history) if run.model_step is None else run.model_step
+    method, data = _plain(run.settings.get("method")), _plain(_public(run.data))
+    settings = run.settings | {"learning_rate": run.settings.get("learning_rate") or "the default"}
+    rows = [
+        f"| {name} | {_plain(settings[name])} |"
+        for name in _SHOWN_SETTINGS.split()
+        if name in settings
+    ]
+    results = [
+        f"| {_plain(label(name))} | {before or ''} | {after} |"
+        for name, (before, after) in run.results().items()
+    ]
+    table = ["| Held out, with 95% intervals | Before | After |", "|---|---|---|", *results]
+    return [
+        f"Trained with {method} on {data} for {steps} steps, by rlhf {__version__}.",
+        "## Results",
+        "\n".join(table) if results else "It was not evaluated on held-out data.",
+        "## Settings",
+        "\n".join(["| Field | Value |", "|---|---|", *rows]),
+    ]

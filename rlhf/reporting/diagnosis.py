@@ -1,0 +1,144 @@
+"""Signs of trouble in a run's metrics, each in plain words and with the field to change."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from rlhf.reporting.intervals import Estimate
+
+Record = Mapping[str, Any]
+
+_WINDOW = 10  # steps; a single step is too noisy to judge
+
+
+@dataclass
+class Trace:
+    history: Sequence[Record]
+    evaluations: Sequence[Record]
+    config: Any
+
+    def recent(self, name: str, steps: int = _WINDOW) -> float:
+        """NaN, which no comparison holds for, until there are enough steps."""
+        return _mean(self.history[-steps:], name) if len(self.history) >= _WINDOW else math.nan
+
+    def early(self, name: str) -> float:
+        return _mean(self.history[: _WINDOW // 2], name)
+
+    @property
+    def is_online(self) -> bool:
+        return hasattr(self.config, "group_size")
+
+
+def _mean(records: Sequence[Record], name: str) -> float:
+    values = [one[name] for one in records if one.get(name) is not None]
+    return fmean(values) if values else math.nan
+
+
+def flat_groups(trace: Trace) -> str | None:
+    share = trace.recent("flat_group_share")
+    if not share > 0.9:
+        return None
+    return (
+        f"Nearly all groups are flat ({share:.0%}): a prompt's samples get the same reward, so "
+        "they teach nothing. The task is solved, too hard or wrongly rewarded. Raise group_size "
+        "or temperature, or set dynamic_sampling='filter'."
+    )
+
+
+def cut_off(trace: Trace) -> str | None:
+    share = trace.recent("truncated_share")
+    if not (share > 0.5 and trace.recent("truncated_share", 3) > 0.5):
+        return None
+    return (
+        f"Most completions are cut off ({share:.0%}), so the reward sees unfinished text. Unless "
+        "that is meant, raise max_completion_length."
+    )
+
+
+def entropy_collapse(trace: Trace) -> str | None:
+    early, now = trace.early("entropy"), trace.recent("entropy", 5)
+    if not (now < 0.02 and now < early / 10):
+        return None
+    return (
+        f"Entropy is collapsing, from {early:.2g} to {now:.2g} a token: the model has stopped "
+        "exploring. Lower learning_rate, or raise entropy_coef or eps_clip_high."
+    )
+
+
+def kl_runaway(trace: Trace) -> str | None:
+    now = trace.recent("kl", 3)
+    if not (trace.is_online and now > 1 and now > 1.25 * trace.recent("kl")):
+        return None
+    return (
+        f"The KL is running away, at {now:.2g} a token and rising: the model is leaving its "
+        "starting point fast. Raise kl_coeff, set kl_target, or lower learning_rate."
+    )
+
+
+def overfitting(trace: Trace) -> str | None:
+    scored = [one for one in trace.evaluations if one.get("eval_reward") is not None]
+    if len(scored) < 2 or scored[-1]["step"] != trace.history[-1]["step"]:
+        return None
+    best = max(scored[:-1], key=lambda one: one["eval_reward"])
+    peak, now = Estimate.read(best, "eval_reward"), scored[-1]["eval_reward"]
+    start = max(0, best["step"] - 5)
+    gain = trace.recent("reward", 5) - _mean(trace.history[start : start + 5], "reward")
+    if not (gain > 0 and peak.low is not None and now < peak.low):
+        return None
+    return (
+        f"The training reward rises while the held-out reward falls, from {peak.mean:.3g} at step "
+        f"{best['step']} to {now:.3g}: the model is fitting its prompts, or gaming the reward. "
+        "Raise kl_coeff, or set early_stopping_patience and load_best_model_at_end."
+    )
+
+
+def length_explosion(trace: Trace) -> str | None:
+    early, now = trace.early("completion_length"), trace.recent("completion_length", 5)
+    if not now > max(2 * early, early + 16):
+        return None
+    return (
+        f"Length is exploding, from {early:.0f} to {now:.0f} tokens. If the samples are padded "
+        "rather than better, set overlong_penalty=True or raise kl_coeff."
+    )
+
+
+def blind_critic(trace: Trace) -> str | None:
+    explained = trace.recent("explained_variance")
+    if not (len(trace.history) >= 3 * _WINDOW and explained < 0.05):
+        return None
+    return (
+        f"The critic explains nothing ({explained:.0%} of the returns' variance), so it is no "
+        "better a baseline than the mean. Raise critic_learning_rate or critic_warmup_steps."
+    )
+
+
+def chosen_falling(trace: Trace) -> str | None:
+    if not hasattr(trace.config, "length_normalize"):  # only DPO's rewards are log-ratios
+        return None
+    drop = -trace.recent("chosen_reward") / trace.config.beta
+    if not drop > (0.5 if trace.config.length_normalize else 10):
+        return None
+    return (
+        f"DPO is pushing the chosen answers down too, by {drop:.3g} in log-probability: the model "
+        "is moving away from both sides of its pairs. Lower learning_rate or raise beta, or run "
+        "SFT on the chosen answers first."
+    )
+
+
+_SIGNS: tuple[Callable[[Trace], str | None], ...] = (
+    flat_groups,
+    cut_off,
+    entropy_collapse,
+    kl_runaway,
+    overfitting,
+    length_explosion,
+    blind_critic,
+    chosen_falling,
+)
+
+
+def diagnose(trace: Trace) -> Iterator[tuple[str, str]]:
+    """The name and message of each sign that shows at the last step."""
+    return ((sign.__name__, message) for sign in _SIGNS if (message := sign(trace)))

@@ -1,0 +1,88 @@
+"""Means with 95% confidence intervals. The prompt is the unit, since its samples are related."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist, fmean
+from typing import Any, NamedTuple
+
+_Z = NormalDist().inv_cdf(0.975)
+_T_OF_FEW = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706, 2.4469)
+
+
+class Estimate(NamedTuple):
+    """The bounds are None if there is too little to tell."""
+
+    mean: float
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def read(cls, record: Mapping[str, Any], name: str) -> "Estimate":
+        return cls(record[name], record.get(f"{name}_low"), record.get(f"{name}_high"))
+
+    def as_metrics(self, name: str) -> dict[str, float]:
+        named = {name: self.mean, f"{name}_low": self.low, f"{name}_high": self.high}
+        return {key: value for key, value in named.items() if value is not None}
+
+    def __str__(self) -> str:
+        if self.low is None or self.high is None:
+            return f"{self.mean:.3g}"
+        return f"{self.mean:.3g} ({self.low:.3g} to {self.high:.3g})"
+
+    @property
+    def sign(self) -> int:
+        """1 or -1 if the whole interval is on that side of 0, else 0."""
+        if self.low is None or self.high is None:
+            return 0
+        return (self.low > 0) - (self.high < 0)
+
+
+def _t(freedom: int) -> float:
+    """Student's 97.5% point, by its series in 1/freedom."""
+    if freedom <= len(_T_OF_FEW):
+        return _T_OF_FEW[freedom - 1]
+    terms = (
+        _Z,
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+    )
+    return sum(term / freedom**power for power, term in enumerate(terms))
+
+
+def of_mean(values: Sequence[float], weights: Sequence[float] | None = None) -> Estimate:
+    """Student's interval."""
+    weights, count = weights or [1.0] * len(values), len(values)
+    if not all(map(math.isfinite, values)):
+        return Estimate(math.nan)
+    mean = fmean(values, weights)
+    if count < 2:
+        return Estimate(mean)
+    spread = math.hypot(*(w * (one - mean) for one, w in zip(values, weights, strict=True)))
+    half = _t(count - 1) * spread / sum(weights) * math.sqrt(count / (count - 1))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def of_share(values: Sequence[float]) -> Estimate:
+    """Wilson's interval, which keeps a width when every value is the same."""
+    share, pull = fmean(values), _Z**2 / len(values)
+    centre = (share + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return Estimate(share, max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half)))
+
+
+def of_change(before: Estimate, after: Estimate) -> Estimate:
+    """Newcombe's interval for a difference. It is cautious when both saw the same prompts."""
+    change = after.mean - before.mean
+    if before.low is None or before.high is None or after.low is None or after.high is None:
+        return Estimate(change)
+    return Estimate(
+        change,
+        change - math.hypot(after.mean - after.low, before.high - before.mean),
+        change + math.hypot(after.high - after.mean, before.mean - before.low),
+    )
+
+
+def pass_at(k: int, samples: int, correct: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a correct one."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)

@@ -1,0 +1,98 @@
+"""A run's folder, read back for a report or a model card."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.config.files import read_run_file
+from rlhf.errors import CheckpointError
+from rlhf.reporting.intervals import Estimate
+from rlhf.runtime.checkpoints import check_version
+from rlhf.runtime.run_folder import EVALUATIONS, IDENTITY, METRICS, SAMPLES, WARNINGS, read_log
+
+Record = dict[str, Any]
+
+_HEADLINES = ("eval_reward", "eval_accuracy", "eval_label_accuracy", "eval_loss")
+
+
+@dataclass
+class RunLog:
+    folder: Path
+    settings: Record
+    data: str
+    model_step: int | None  # of the model in the folder; None if the run has not finished
+    history: list[Record]
+    evaluations: list[Record]
+    warnings: list[Record]
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunLog":
+        try:
+            marker = json.loads((folder / IDENTITY).read_text(encoding="utf-8-sig"))
+            check_version(marker["format_version"], folder)
+            data = marker["identity"]["data"]["name"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise CheckpointError(
+                f"{folder} is not a run's folder: it has no readable {IDENTITY}."
+            ) from None
+        settings = read_run_file(folder / "config.yaml")
+        return cls(
+            folder,
+            settings.run | settings.fields,
+            data,
+            marker.get("model_step"),
+            [_figures(one) for one in read_log(folder / METRICS)],
+            [_figures(one) for one in read_log(folder / EVALUATIONS)],
+            list(read_log(folder / WARNINGS)),
+        )
+
+    def samples(self) -> Iterator[Record]:
+        return (one for one in read_log(self.folder / SAMPLES) if "completion" in one)
+
+    @property
+    def is_online(self) -> bool:
+        return "group_size" in self.settings
+
+    @property
+    def final(self) -> Record | None:
+        """The evaluation of the saved model, or the last one of an unfinished run."""
+        trained = [one for one in self.evaluations if one["step"]]
+        matching = [one for one in trained if self.model_step in (None, one["step"])]
+        return matching[-1] if matching else None
+
+    @property
+    def headline(self) -> str | None:
+        return next((name for name in _HEADLINES if name in self.results()), None)
+
+    def results(self) -> dict[str, tuple[Estimate | None, Estimate]]:
+        """Each held-out figure, before and after."""
+        before, after = next(iter(self.evaluations), {}), self.final or {}
+        found = {}
+        for name in after:
+            if is_figure(name, after):
+                was = Estimate.read(before, name) if name in before and not before["step"] else None
+                found[name] = (was, Estimate.read(after, name))
+        if sum(name.startswith("eval_rewards/") for name in found) == 1:  # it repeats the total
+            return {name: one for name, one in found.items() if "eval_rewards/" not in name}
+        return found
+
+
+def is_figure(name: str, record: Record) -> bool:
+    stem, _, ending = name.rpartition("_")
+    return name != "step" and not (ending in ("low", "high") and stem in record)
+
+
+def label(name: str) -> str:
+    return name.removeprefix("eval_").replace("_", " ")
+
+
+def _figures(record: Record) -> Record:
+    kept = {}
+    for name, value in record.items():
+        with suppress(TypeError, OverflowError):
+            if abs(float(value * 1.0)) < float("inf"):
+                kept[name] = value
+    return kept

@@ -1,0 +1,43 @@
+"""Is it learning? One answer, with the figures that it rests on."""
+
+from typing import Literal, NamedTuple
+
+from rlhf.reporting import intervals
+from rlhf.reporting.run_log import RunLog, label
+
+_FEWEST_STEPS = 6
+_TITLES = {1: "It is learning", 0: "No clear change", -1: "It is getting worse"}
+
+
+class Verdict(NamedTuple):
+    mood: Literal["good", "unclear", "bad"]
+    title: str
+    reason: str
+
+
+def _judged(change: intervals.Estimate, name: str, reason: str) -> Verdict:
+    sign = -change.sign if name.endswith("loss") else change.sign
+    noise = "" if sign else " That is within the noise."
+    return Verdict(
+        "good" if sign > 0 else "bad" if sign else "unclear", _TITLES[sign], reason + noise
+    )
+
+
+def verdict(run: RunLog) -> Verdict:
+    if name := run.headline:
+        before, after = run.results()[name]
+        if before is not None:
+            reason = f"Held-out {label(name)} went from {before} to {after}."
+            return _judged(intervals.of_change(before, after), name, reason)
+    name = "reward" if run.is_online else "loss"
+    values = [one[name] for one in run.history if name in one]
+    if len(values) < _FEWEST_STEPS:
+        return Verdict("unclear", "Too early to tell", f"The run has {len(run.history)} steps.")
+    part = len(values) // 3
+    first, last = intervals.of_mean(values[:part]), intervals.of_mean(values[-part:])
+    reason = (
+        f"Training {name} went from {first} in the first third of the steps to {last} in the last."
+    )
+    judged = _judged(intervals.of_change(first, last), name, reason)
+    caveat = " No held-out result backs this; set eval_data or eval_share to get one."
+    return judged._replace(reason=judged.reason + caveat)

@@ -1,0 +1,97 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from rlhf import DPOConfig, GRPOConfig, KTOConfig, PPOConfig, RLHFOrchestrator, SimPOConfig
+from rlhf.reporting.diagnosis import Trace, diagnose
+from tests.tiny import read_lines, small_run
+
+HEALTHY = {
+    "reward": lambda step: step / 40,
+    "flat_group_share": lambda step: 0.3,
+    "truncated_share": lambda step: 0.9 * 0.8**step,
+    "entropy": lambda step: 1.5 * 0.95**step,
+    "kl": lambda step: step / 100,
+    "completion_length": lambda step: 100 + step,
+    "explained_variance": lambda step: step / 50 - 0.2,
+    "chosen_reward": lambda step: -0.2,
+}
+
+
+def held_out(*rewards):
+    return [
+        {"step": 20 * number, "eval_reward": one, "eval_reward_low": one - 0.1}
+        for number, one in enumerate(rewards)
+    ]
+
+
+def signs(config, evaluations=(), **changes):
+    """Every sign that shows at any of 40 steps."""
+    history, found = [], {}
+    for step in range(1, 41):
+        history.append({"step": step} | {k: of(step) for k, of in (HEALTHY | changes).items()})
+        so_far = [one for one in evaluations if one["step"] <= step]
+        found |= dict(diagnose(Trace(history, so_far, config)))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "changes"),
+    [
+        ("flat_groups", GRPOConfig(), {"flat_group_share": lambda step: 0.95}),
+        ("cut_off", GRPOConfig(), {"truncated_share": lambda step: 0.7}),
+        ("entropy_collapse", GRPOConfig(), {"entropy": lambda step: 0.8**step}),
+        ("kl_runaway", GRPOConfig(), {"kl": lambda step: 1.2**step / 100}),
+        ("overfitting", GRPOConfig(), {"evaluations": held_out(0.2, 0.6, 0.4)}),
+        ("length_explosion", GRPOConfig(), {"completion_length": lambda step: 20 + 5 * step}),
+        ("blind_critic", PPOConfig(), {"explained_variance": lambda step: -0.1}),
+        ("chosen_falling", DPOConfig(), {"chosen_reward": lambda step: -step / 10}),
+    ],
+)
+def test_each_sign_trips_alone_and_names_a_field_to_change(name, config, changes):
+    found = signs(config, **changes)
+    assert list(found) == [name]
+    fields = re.findall(r"\b[a-z]+(?:_[a-z]+)+", found[name])
+    assert fields and all(hasattr(config, field) for field in fields)
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        (PPOConfig(), {"evaluations": held_out(0.2, 0.6, 0.55)}),
+        (GRPOConfig(), {"evaluations": held_out(0.6, 0.4), "reward": lambda step: -step}),
+        (GRPOConfig(), {"flat_group_share": lambda step: step % 2}),
+        (DPOConfig(), {}),
+        (SimPOConfig(), {"chosen_reward": lambda step: -40}),
+        (KTOConfig(), {"kl": lambda step: 1.2**step}),
+    ],
+)
+def test_what_only_looks_like_a_sign_trips_nothing(config, changes):
+    assert signs(config, **changes) == {}
+
+
+def test_a_recorded_quickstart_trips_nothing():
+    history = json.loads(Path(__file__).with_name("quickstart_metrics.json").read_text())
+    assert len(history) == 30
+    for step in range(1, 31):
+        assert not list(diagnose(Trace(history[:step], [], GRPOConfig())))
+
+
+def test_a_run_gives_each_warning_once_even_across_a_resume(model_folder, caplog):
+    for steps in (11, 13):
+        run = small_run("grpo", max_steps=steps, output_dir="run", max_completion_length=2)
+        RLHFOrchestrator(model_folder).run_policy_optimization(
+            **run | {"reward_fn": lambda completion: 1}, resume_from_checkpoint=True
+        )
+    logged = [(one["step"], one["name"]) for one in read_lines("run/warnings.jsonl")]
+    assert logged == [(10, "constant <lambda>"), (10, "flat_groups"), (10, "cut_off")]
+    assert caplog.text.count("Nearly all groups are flat") == 1
+    assert "Nearly all groups are flat" in Path("run/report.html").read_text()
+
+
+def test_real_dpo_that_sinks_its_chosen_answers_is_told_so(model_folder, caplog):
+    run = small_run("dpo", max_steps=15, learning_rate=0.3)
+    RLHFOrchestrator(model_folder).run_policy_optimization(**run)
+    assert "pushing the chosen answers down too" in caplog.text

@@ -1,0 +1,132 @@
+"""What a release has promised: its public surface stays, and what it stored still opens.
+
+`python -m tests.test_promises` adds new names to public_api.txt. A line is never taken out.
+"""
+
+import dataclasses
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import rlhf
+from rlhf import rewards
+from rlhf.algorithms.registry import ESTIMATORS, POLICY_LOSSES
+from rlhf.cli import build_parser, main
+from rlhf.config.schema import Checked, alternatives, describe
+from rlhf.methods import METHODS
+from tests.tiny import lora, make_letter_tokenizer
+
+PINNED = Path(__file__).with_name("public_api.txt")
+STORED = Path(__file__).with_name("format_1")
+VERBS = ("train", "evaluate", "save_model", "push_to_hub")
+
+
+def parameters(name, function):
+    yield name
+    for place, one in enumerate(inspect.signature(function).parameters.values()):
+        position = f"{place}: " if one.kind is one.POSITIONAL_OR_KEYWORD else ""
+        default = "" if one.default is one.empty else f" = {one.default!r}"
+        if one.name != "self":
+            yield f"{name}({position}{one.name}{default})"
+
+
+def fields(name, config_class):
+    """A field is pinned on the first config that has it with that default."""
+    yield f"{name}: {' '.join(sorted(one.__name__ for one in config_class.__mro__[1:-2]))}"
+    for info in describe(config_class).values():
+        owner = next(
+            one
+            for one in reversed(config_class.__mro__)
+            if dataclasses.is_dataclass(one)
+            and info.name in describe(one)
+            and describe(one)[info.name].default == info.default
+        )
+        default = "..." if isinstance(info.default, Checked) else repr(info.default)
+        yield f"{owner.__name__}.{info.name} = {default}"
+        for hint in alternatives(info.hint):
+            if isinstance(hint, type) and issubclass(hint, Checked):
+                yield from (
+                    f"{info.name}.{one.name} = {one.default!r}" for one in describe(hint).values()
+                )
+
+
+def surface():
+    for module in (rlhf, rewards):
+        for short in module.__all__:
+            name, value = f"{module.__name__}.{short}", getattr(module, short)
+            if isinstance(value, type) and issubclass(value, Checked):
+                yield from fields(name, value)
+            elif short in ("RLHFError", "Environment"):
+                yield name
+            else:
+                yield from parameters(name, value)
+    for owner in (rlhf.RLHFOrchestrator, rlhf.DPOTrainer):
+        for verb in VERBS if owner is rlhf.DPOTrainer else vars(owner):
+            if not verb.startswith("_"):
+                value, name = getattr(owner, verb), f"{owner.__name__}.{verb}"
+                yield from parameters(name, value) if callable(value) else [name]
+    for kind, registry in (("method", METHODS), ("estimator", ESTIMATORS), ("loss", POLICY_LOSSES)):
+        yield from (f"{kind} {name}" for name in registry._built_in)
+    commands = build_parser()._subparsers._group_actions[0].choices
+    shared = set(commands["train"]._option_string_actions)
+    for command, parser in commands.items():
+        own = set(parser._option_string_actions)
+        if command != "train" and own >= shared:
+            yield f"rlhf {command} takes the flags of train"
+            own -= shared
+        yield from (f"rlhf {command} {flag}" for flag in own)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    pinned, found = set(PINNED.read_text().splitlines()), set(surface())
+    assert not pinned - found, "a program written against a release would break"
+    assert not found - pinned, "new names are promises; add them on purpose"
+
+
+def stored_run(method, steps):
+    """The runs in format_1 were stopped after 2 of these steps."""
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**json.loads((STORED / "base.json").read_text()))
+    )
+    model.load_state_dict(load_file(STORED / "base.safetensors"))
+    config = {"output_dir": method, "max_steps": steps, "batch_size": 3, "learning_rate": 1e-2}
+    config |= {"adam_epsilon": 1e-3}
+    rows = [{"prompt": one, "chosen": "ab" + one, "rejected": "fe"} for one in "abcde"]
+    reward = None
+    if method == "ppo":
+        config |= {"group_size": 2, "max_completion_length": 3, "kl_target": 0.01, "kl_horizon": 9}
+        reward = rlhf.Reward(lambda completion: completion.count("a"), name="count")
+    orchestrator = rlhf.RLHFOrchestrator(
+        model, tokenizer=make_letter_tokenizer(), peft_config=lora(r=2) if reward else None
+    )
+    return orchestrator.run_policy_optimization(
+        method, rows, config, reward, eval_data=rows, resume_from_checkpoint=True
+    )
+
+
+@pytest.mark.parametrize("method", ["kto", "ppo"])
+def test_a_run_of_format_1_resumes_to_where_it_would_have_gone(method, caplog):
+    shutil.copytree(STORED / method, method)
+    assert main(["report", method]) == 0
+    history = stored_run(method, 4).history
+    assert "Resuming from" in caplog.text and len(history) == 4
+    (found,) = Path(method).glob("*.safetensors")
+    assert_close(
+        load_file(found), load_file(STORED / f"{method}_step_4.safetensors"), atol=1e-4, rtol=0
+    )
+
+
+def test_a_config_of_format_1_loads():
+    assert METHODS["kto"].configure(STORED / "kto" / "config.yaml").learning_rate == 1e-2
+    assert METHODS["ppo"].configure(STORED / "ppo" / "config.yaml").kl_horizon == 9
+
+
+if __name__ == "__main__":
+    known = PINNED.read_text().splitlines() if PINNED.exists() else []
+    PINNED.write_text("\n".join(sorted({*known, *surface()})) + "\n")
