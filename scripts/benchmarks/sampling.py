@@ -1,0 +1,65 @@
+"""Sampling alone, on the first GRPO step's prompts: rlhf, `generate`, and a vLLM server."""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
+
+from benchmarks.workloads import WORKLOADS, read_rows
+from rlhf import GRPOTrainer
+from rlhf.config.online import VLLM
+from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
+from rlhf.rollouts.vllm_server import ServerSampler
+
+
+def compare_samplers(options: argparse.Namespace) -> None:
+    """rlhf samples with an adapter; the others get the bare model, which favours them."""
+    work = WORKLOADS["grpo"]
+    trainer = GRPOTrainer(
+        options.model,
+        lambda completion: 0,
+        args={"bf16": options.dtype == "bfloat16"},
+        train_dataset=read_rows(work, options.gsm8k)[: work.batch_size],
+        peft_config=LoraConfig(r=16, target_modules="all-linear"),
+    )
+    prompts = [trainer.train_data[row].prompt_ids for row in range(work.batch_size)]
+    rows = [prompt for prompt in prompts for _ in range(work.group_size)]
+    requests = [SampleRequest(prompt, work.limit, seed) for seed, prompt in enumerate(rows)]
+    settings, sampler = SamplingSettings(trainer.encoder.stop_ids), trainer.sampler
+    plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    plain.to(trainer.cluster.device)
+    padded = trainer.processing_class.pad(
+        {"input_ids": rows}, padding_side="left", return_tensors="pt"
+    )
+
+    def generate() -> list[int]:
+        torch.manual_seed(options.seed)
+        sampling = {"do_sample": True, "top_k": 0, "cache_implementation": "static"}
+        ids = plain.generate(**padded.to(plain.device), max_new_tokens=work.limit, **sampling)
+        replies = ids[:, padded["input_ids"].shape[1] :].tolist()
+        return [
+            next((at + 1 for at, one in enumerate(reply) if one in settings.stop_ids), len(reply))
+            for reply in replies
+        ]
+
+    samplers: dict[str, Callable[[], list[int]]] = {
+        "rlhf": lambda: [len(one.ids) for one in sampler.sample(requests, settings)],
+        "`generate`, static cache": generate,
+    }
+    if options.vllm:
+        server = ServerSampler(VLLM(url=options.vllm), len(requests))
+        server.served = server.client.models()[0]["id"]
+        samplers["vLLM server"] = lambda: [
+            len(one.ids) for one in server.sample(requests, settings)
+        ]
+    print("| Sampler | Seconds | Tokens | Longest | ms a token |\n|---|---|---|---|---|")
+    for name, sample in samplers.items():
+        started = time.perf_counter()
+        lengths = sample()
+        seconds, tokens = time.perf_counter() - started, sum(lengths)
+        print(
+            f"| {name} | {seconds:.1f} | {tokens} | {max(lengths)} | {1000 * seconds / tokens:.1f} |"
+        )

@@ -1,0 +1,92 @@
+"""The work that is timed, and the settings of TRL's that are worth trying on it."""
+
+import json
+import runpy
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    method: str
+    data: str
+    batch_size: int  # prompts, or pairs
+    steps: int = 1
+    group_size: int = 8
+    limit: int = 256
+    shots: int = 0
+    with_lora: bool = True
+    never_stops: bool = False  # so that every completion has `limit` tokens
+    peers: list[dict[str, Any]] = field(default_factory=list)  # the fastest found comes first
+
+    @property
+    def is_online(self) -> bool:
+        return self.method in ("grpo", "ppo")
+
+
+def _micro(*sizes: int, **settings: Any) -> list[dict[str, Any]]:
+    return [{"micro_batch": size, **settings} for size in sizes]
+
+
+_STATIC = {"cache_implementation": "static"}
+_CONTINUOUS = {"use_transformers_continuous_batching": True}
+_GRPO = Workload("grpo", "gsm8k", 2, steps=2)
+_SMALL = Workload("grpo", "gsm8k", 4, group_size=4, limit=24, never_stops=True)
+
+WORKLOADS = {
+    "grpo": replace(_GRPO, peers=_micro(1, 2, **_STATIC) + _micro(1) + _micro(1, **_CONTINUOUS)),
+    "grpo-4-shot": Workload(
+        "grpo", "gsm8k", 4, limit=64, shots=4, peers=_micro(1, **_STATIC) + _micro(1, **_CONTINUOUS)
+    ),
+    "dpo": Workload("dpo", "hh", 16, peers=_micro(1, 2)),
+    "kto": Workload("kto", "hh", 16, peers=_micro(2, 4)),  # TRL's KTO needs two rows
+    "reward-model": Workload("reward_model", "hh", 16, peers=_micro(1, 2)),
+    "dpo-full": Workload("dpo", "hh", 16, with_lora=False, peers=_micro(1, 2)),
+    "quickstart": Workload("grpo", "sums", 4, steps=30, limit=16, peers=_micro(8, 4, 16, 32)),
+    "ppo": replace(_GRPO, method="ppo"),
+    "small": _SMALL,
+    "10x-prompts": replace(_SMALL, batch_size=40),
+    "10x-group": replace(_SMALL, group_size=40),
+    "10x-length": replace(_SMALL, limit=240),
+}
+
+
+def quickstart() -> dict[str, Any]:
+    return runpy.run_path(str(Path(__file__).parents[2] / "recipes" / "quickstart.py"))
+
+
+def read_rows(work: Workload, path: str | None) -> Rows:
+    """No row comes twice, or a second step could reuse the first one's reference pass."""
+    if work.data == "sums":
+        return quickstart()["make_sums"]()[0]
+    count = work.batch_size * work.steps
+    with Path(path or "").open(encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in islice(lines, count + work.shots)]
+    if work.data == "gsm8k":
+        preamble = [
+            {"role": role, "content": row[column]}
+            for row in rows[count:]
+            for role, column in (("user", "question"), ("assistant", "answer"))
+        ]
+        return [
+            {"prompt": [*preamble, {"role": "user", "content": row["question"]}]}
+            for row in rows[:count]
+        ]
+    # An explicit text prompt gives both sides the very same tokens.
+    marker = "\n\nAssistant:"
+    cuts = [row["chosen"].rindex(marker) + len(marker) for row in rows]
+    pairs = [
+        {"prompt": row["chosen"][:cut], **{side: row[side][cut:] for side in row}}
+        for row, cut in zip(rows, cuts, strict=True)
+    ]
+    if work.method != "kto":
+        return pairs
+    return [
+        {"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"}
+        for side in ("chosen", "rejected")
+        for pair in pairs
+    ]
