@@ -4,14 +4,12 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from peft import PeftModel
-from peft.tuners.lora import LoraLayer
 
-from rlhf.errors import CheckpointError, ConfigError, ModelError
+from rlhf.errors import CheckpointError, ConfigError
 from rlhf.models.loading import quiet_transformers
+from rlhf.models.merging import merged_model
 from rlhf.models.policy import Policy
 from rlhf.reporting.card import model_card
 from rlhf.reporting.run_log import RunLog
@@ -39,9 +37,11 @@ def export_model(
         raise ConfigError(f"{target} is not empty. Export to a new folder.")
     policy = Policy(os.fspath(model))
     policy.source.trust_remote_code = trust_remote_code
-    policy.load(torch.device("cpu"), bf16=False, seed=0)
-    merged = _merged(policy.model) if isinstance(policy.model, PeftModel) else policy.model
     run = _run_of(Path(policy.source.name))
+    # A QLoRA adapter has learned on the rounded base, so that is what it is merged into.
+    in_4bit = bool(policy.source.adapter and run and run.settings.get("load_in_4bit"))
+    policy.load(torch.device("cpu"), bf16=False, seed=0, in_4bit=in_4bit)
+    merged = merged_model(policy.model) if policy.source.adapter else policy.model
     base = policy.source.base_name if policy.source.adapter or not run else run.settings["model"]
     with writing(target), staging(target, "model") as staged, quiet_transformers():
         merged.to(_DTYPES[dtype]).save_pretrained(staged)
@@ -49,28 +49,6 @@ def export_model(
         card = model_card(str(base), run, is_adapter=False)
         (staged / "README.md").write_text(card, encoding="utf-8")
         move_files(staged, target)
-
-
-@torch.no_grad()
-def _merged(model: Any) -> Any:
-    ids = torch.arange(8)[None] % model.config.get_text_config().vocab_size
-    expected = model(input_ids=ids).logits
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    for layer in ends:
-        if isinstance(layer, LoraLayer):  # merging into a tied weight would change both ends
-            base = layer.get_base_layer()
-            base.weight = torch.nn.Parameter(base.weight.clone())
-    merged = model.merge_and_unload()
-    head = merged.get_output_embeddings()
-    if (
-        head is not None
-        and head.weight.data_ptr() != merged.get_input_embeddings().weight.data_ptr()
-    ):
-        merged.config.tie_word_embeddings = False
-        merged.config.get_text_config().tie_word_embeddings = False
-    if (merged(input_ids=ids).logits - expected).norm() > 1e-3 * expected.norm():
-        raise ModelError("This kind of adapter changes when it is merged, so nothing was written.")
-    return merged
 
 
 def _run_of(folder: Path) -> RunLog | None:

@@ -109,7 +109,7 @@ def main() -> None:
         if peers:
             their_cost, their_peak = min(run(name, peer, options.seed, machine) for peer in peers)
             verdicts.append(
-                f"{name}: {their_cost / cost:.2f}x TRL's speed in {peak / their_peak:.2f}x its memory"
+                f"{name}: {their_cost / cost:.2f}x TRL's speed, {peak / their_peak:.2f}x its memory"
             )
     print("", *verdicts, sep="\n")
 

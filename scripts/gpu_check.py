@@ -36,12 +36,16 @@ PROMPTS, GROUP_SIZE = 2, 8
 ROUNDING = 1e-4
 
 
-def build(name: str, device: torch.device) -> Any:
+def build(name: str, device: torch.device, length: int, with_lora: bool) -> Any:
     kind, sizes, heads = MODELS[name]
     config = getattr(transformers, kind)(**dict(zip(SIZES + HEADS, sizes + heads, strict=True)))
+    if getattr(config, "sliding_window", None):
+        config.sliding_window = 2 * length  # so that completions reach its edge
     torch.manual_seed(0)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if not with_lora:
+        return model
     lora = LoraConfig(r=16, target_modules="all-linear")
     model = get_peft_model(model, lora).get_base_model()
     for key, parameter in weights.trainable(model).items():
@@ -86,8 +90,10 @@ def scored(model: Any, batch: Batch, score: Callable[[Batch], torch.Tensor]) -> 
     return [torch.cat(found), torch.cat(gradients)]
 
 
-def check(name: str, device: torch.device, dtype: torch.dtype, length: int) -> bool:
-    model = build(name, device)
+def check(
+    name: str, device: torch.device, dtype: torch.dtype, length: int, with_lora: bool
+) -> bool:
+    model = build(name, device, length, with_lora)
     weights.place(model, device, dtype)
     plain = copy.deepcopy(model)
     scorer = PolicyScorer(model, probe(model, dtype))
@@ -106,7 +112,7 @@ def check(name: str, device: torch.device, dtype: torch.dtype, length: int) -> b
 
     groups = [sampled[at : at + GROUP_SIZE] for at in range(0, len(sampled), GROUP_SIZE)]
     batch = Batch.of([Group(*pair) for pair in zip(prompts, groups, strict=True)])
-    with scorer.running():
+    with scorer.running(recompute=not with_lora):
         fast, packed = timed(device, lambda: scored(model, batch, lambda part: scorer(part).main))
     slow, padded = timed(
         device, lambda: scored(plain, batch, lambda part: plain_log_probs(plain, part, dtype))
@@ -115,7 +121,8 @@ def check(name: str, device: torch.device, dtype: torch.dtype, length: int) -> b
     exact = scored(plain, batch, lambda part: plain_log_probs(plain, part, torch.float32))
     from_sampler = torch.tensor([value for one in sampled for value in one.log_probs or []])
 
-    print(f"{name}: {'packed' if scorer.plan.packed else 'FELL BACK to padded rows'}")
+    kind = "LoRA" if with_lora else "all weights, with activation checkpointing"
+    print(f"{name}, {kind}: {'packed' if scorer.plan.packed else 'FELL BACK to padded rows'}")
     print(f"  sampling: {sampling} against generate's {generating}")
     print(f"  scoring with gradients: {packed} against padded rows' {padded}")
     passes = scorer.plan.packed
@@ -145,7 +152,11 @@ def main() -> None:
         parser.error("there is no CUDA device; try --device cpu --models tiny")
     print(torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", torch.__version__)
     dtype = getattr(torch, options.dtype)
-    results = [check(name, device, dtype, max(options.length, 8)) for name in options.models]
+    results = [
+        check(name, device, dtype, max(options.length, 8), with_lora)
+        for name in options.models
+        for with_lora in (True, False)
+    ]
     sys.exit(not all(results))
 
 

@@ -58,7 +58,7 @@ def test_the_gpu_check_passes_on_a_cpu(dtype, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", flags.split())
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(ROOT / "scripts" / "gpu_check.py"), run_name="__main__")
-    assert not stop.value.code and capsys.readouterr().out.count(": ok") == 3
+    assert not stop.value.code and capsys.readouterr().out.count(": ok") == 6
 
 
 def test_the_configuration_page_is_current():

@@ -51,7 +51,8 @@ def _report(options: argparse.Namespace) -> None:
 
     runs = [one.expanduser() for one in options.runs]
     target = options.output or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))
-    write_report(runs, target.expanduser())
+    target = target.expanduser() / REPORT if target.expanduser().is_dir() else target.expanduser()
+    write_report(runs, target)
     logger.info(f"Wrote {target}.")
 
 

@@ -19,7 +19,7 @@ _SHOWN_CHARACTERS = 1500
 
 def describe_run(trainer: Trainer) -> str:
     data: Any = trainer.train_data
-    prompts = pc.list_value_length(data.groups["prompt_ids"]).to_numpy()
+    prompts = data.prompt_lengths()
     replies = pc.list_value_length(pc.list_flatten(data.groups["ids"])).to_numpy()
     lengths = {"prompt": prompts, "reply": replies} if len(replies) else {"prompt": prompts}
     lines = [printable(data.describe())]

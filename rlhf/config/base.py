@@ -97,6 +97,11 @@ class TrainingConfig(Checked):
     )
     trust_remote_code: bool = option(False, "Let a model's repository run its own code.")
 
+    @property
+    def rows_a_step(self) -> int:
+        """The most that a step can take."""
+        return self.batch_size
+
     def __post_init__(self) -> None:
         if self.max_steps == -1:  # Hugging Face's way to say "unset"
             self.max_steps = None

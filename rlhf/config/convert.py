@@ -37,8 +37,10 @@ def as_config(
         raise ConfigError(
             f"Pass an rlhf.{config_class.__name__}, a dict or a YAML file, not a {kind}."
         )
-    known = describe(target)
-    for name, value in (defaults or {}).items():
+    known, given_names, defaults = describe(target), set(fields), defaults or {}
+    for name, value in defaults.items():
+        if name == "eps_clip_high" and "clip_ratio" in defaults.keys() & given_names:
+            continue  # a preset's two bounds go together
         if name not in fields:
             fields[name] = value
         elif name in known and isinstance(value, Mapping) and isinstance(fields[name], Mapping):

@@ -209,6 +209,11 @@ class OnlineConfig(TrainingConfig):
             )
 
     @property
+    def rows_a_step(self) -> int:
+        resampling = self.dynamic_sampling
+        return self.batch_size * (resampling.max_sample_batches if resampling.type else 1)
+
+    @property
     def has_critic(self) -> bool:
         return False
 

@@ -20,7 +20,14 @@ def write_clean_csv(source: TextFile, target: Path, known: Collection[str]) -> l
     """Write the rows under the header, each led by its line number. Returns the column names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     delimiter, header_line, names = _find_header(source, known)
-    reader = csv.reader(islice(source.lines(), header_line, None), delimiter=delimiter, strict=True)
+    header = next(islice(source.lines(), header_line - 1, None))
+    is_spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")
+    reader = csv.reader(
+        islice(source.lines(), header_line, None),
+        delimiter=delimiter,
+        skipinitialspace=is_spaced,
+        strict=True,
+    )
     line = header_line + 1
     with target.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)

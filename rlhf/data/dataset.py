@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from filelock import FileLock
 
@@ -109,16 +110,18 @@ class TrainingData:
         )
         return self.layout.read(row), own_names | row
 
+    def prompt_lengths(self) -> np.ndarray:
+        return pc.list_value_length(self.groups["prompt_ids"]).to_numpy()
+
+    def prompt_key(self, source_index: int, seed: int = 0) -> int:
+        """Equal for rows with one prompt. Rows that have none are told apart by their text."""
+        example = self.source(source_index)[0]
+        return xxhash.xxh3_64_intdigest(ascii((seed, example.prompt or example.replies)).encode())
+
     def split(self, share: float, seed: int) -> tuple[Self, Self]:
         """Training and held-out rows. All rows of one prompt go to the same side."""
         sources = self.groups["source_index"].to_numpy()
-        keys = np.array(
-            [
-                xxhash.xxh3_64_intdigest(ascii((seed, self.source(int(one))[0].prompt)).encode())
-                for one in sources
-            ],
-            dtype=np.uint64,
-        )
+        keys = np.array([self.prompt_key(int(one), seed) for one in sources], dtype=np.uint64)
         prompts = np.unique(keys)
         if len(prompts) < 2:
             raise DataError(f"eval_share needs two different prompts; {self.table.name} has one.")

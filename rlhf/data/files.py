@@ -4,7 +4,6 @@ JSON Lines is mapped as text and parsed a row at a time: Arrow's JSON reader wou
 and give every object the keys of all the others.
 """
 
-import ast
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -15,11 +14,12 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
-from datasets import Dataset, Features, Value
+from datasets import ClassLabel, Dataset, Features, Value
 from datasets.exceptions import DatasetGenerationError
 
 from rlhf.data.csv_files import write_clean_csv
 from rlhf.data.limits import TOO_DEEP, RowError
+from rlhf.data.messages import spelled_messages
 from rlhf.data.tables import BLANK, Part
 from rlhf.data.text_files import TextFile
 from rlhf.errors import DataError
@@ -149,13 +149,8 @@ def _read_csv(source: TextFile, known_columns: Collection[str]) -> Part:
 
 
 def _cell(text: str) -> Any:
-    """Text, unless it spells out a conversation, as JSON or as pandas writes one."""
-    if text.startswith("[") and text[1:].lstrip().startswith("{"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(text)
-                if all(isinstance(one, dict) and one.keys() & {"role", "from"} for one in value):
-                    return value
+    with suppress(RowError):  # raised again, with its place, if the column is trained on
+        return spelled_messages(text) or text
     return text
 
 
@@ -167,7 +162,26 @@ def _read_parquet(path: Path) -> Part:
             records = Dataset.from_parquet(str(scratch / "data.parquet"), cache_dir=str(scratch))
         except (DatasetGenerationError, pa.ArrowException, OSError, ValueError) as error:
             raise DataError(f"Cannot read {path} as Parquet: {error.__cause__ or error}") from error
-    return Part(str(path), records, without_arrow_nulls)
+    return Part(str(path), records, dataset_decoder(records))
+
+
+def dataset_decoder(dataset: Dataset) -> Any:
+    """Class labels are stored as numbers, whose order says nothing about which is desirable."""
+    classes = {
+        column: feature.names
+        for column, feature in dataset.features.items()
+        if isinstance(feature, ClassLabel) and column.strip().lower() == "label"
+    }
+
+    def decode(row: dict[str, Any]) -> dict[str, Any]:
+        named = {
+            name: names[row[name]]
+            for name, names in classes.items()
+            if row[name] in range(len(names))
+        }
+        return without_arrow_nulls(row) | named
+
+    return decode
 
 
 def without_arrow_nulls(row: dict[str, Any]) -> dict[str, Any]:

@@ -34,6 +34,8 @@ _LABELS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "desirable", "good"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "undesirable", "bad"), False),
 }
+_SYSTEM = ("system", "system_prompt")
+_AFTER_INSTRUCTION = ("input", "context")
 _LAST_WORD_START = re.compile(r"\s+\S*\Z")
 
 
@@ -55,6 +57,7 @@ class Layout:
     label: str | None
     as_chat: bool
     transcripts: bool
+    unused: tuple[str, ...]  # columns that look like part of the prompt, and are not
 
     def describe(self, example: Example) -> str:
         parts = [f"prompt from {self.prompt!r}"] if self.prompt else []
@@ -66,13 +69,14 @@ class Layout:
         if self.label:
             parts.append(f"labels from {self.label!r}")
         form = "plain text" if isinstance(example.prompt, str) else "chat"
-        return f"{', '.join(parts)}, as {form}"
+        unused = f"; the model is not shown {' or '.join(map(repr, self.unused))}"
+        return f"{', '.join(parts)}, as {form}{unused if self.unused else ''}"
 
     def read(self, row: Mapping[str, Any]) -> Example:
         prompt = self._prompt(row)
         parse = from_transcript if self.transcripts else as_text
         replies = [_cell(row, column, parse) for column in self.replies]
-        system = _cell(row, "system", _plain) if row.get("system") else ""
+        system = next((_cell(row, one, _plain) for one in _SYSTEM if row.get(one)), "")
         is_chat = not all(isinstance(one, str | None) for one in (prompt, *replies))
         if is_chat or system.strip() or (self.as_chat and prompt is not None):
             example = self._conversation(prompt, replies, system)
@@ -95,8 +99,15 @@ class Layout:
         if self.prompt in columns.CONVERSATIONS:
             return _cell(row, self.prompt, as_conversation)
         prompt = _cell(row, self.prompt, _prompt_text)
-        if self.prompt == "instruction" and isinstance(prompt, str) and row.get("input"):
-            prompt = f"{prompt}\n\n{_cell(row, 'input', _plain)}".rstrip()
+        for more in _AFTER_INSTRUCTION if self.prompt == "instruction" else ():
+            if isinstance(prompt, str) and row.get(more):
+                prompt = f"{prompt}\n\n{_cell(row, more, _plain)}".rstrip()
+        if self.need == "prompts" and self.prompt == "prompt" and _ends_with_reply(prompt):
+            raise RowError(
+                "the prompt ends with an assistant turn, which cannot be continued. Remove it, or "
+                "call the column `messages` to have it left out.",
+                self.prompt,
+            )
         # TRL's `prompt` is plain text; a question or an instruction is something a user said.
         return prompt if self.prompt == "prompt" else turn("user", prompt)
 
@@ -110,7 +121,7 @@ class Layout:
                     self.replies[0],
                 )
             if _repeats(context, sides[0]):
-                context = []
+                context = [] if sides[0][0]["role"] == "system" else _system_turn(context)
             shared = _prompt_length(sides, self.need)
             context, sides = context + sides[0][:shared], [side[shared:] for side in sides]
         elif not sides:
@@ -146,6 +157,8 @@ def recognise(
 
     replies: tuple[str, ...] | None = None
     if need == "prompts":
+        if conversation and prompt not in mapped and isinstance(row[conversation], list):
+            prompt = conversation if isinstance(row[prompt or ""], str) else prompt
         replies = () if prompt else pair or None
     elif pair and not (need == "demonstrations" and reply in mapped):
         replies = pair
@@ -164,10 +177,16 @@ def recognise(
         )
     # For SFT, a `label` may be any kind of annotation.
     is_labelled = need == "labelled" or (
-        need == "demonstrations" and _is_label(row.get(label or ""))
+        need == "demonstrations" and replies != ("text",) and _is_label(row.get(label or ""))
     )
+    shown = {prompt, *(_AFTER_INSTRUCTION if prompt == "instruction" else ())}
     return Layout(
         need=need,
+        unused=tuple(
+            name
+            for name in (*_AFTER_INSTRUCTION, "history")
+            if name in row and name not in shown and row[name] is not row.get(prompt or "")
+        ),
         prompt=prompt,
         replies=replies,
         label=label if is_labelled and len(replies) < 2 else None,
@@ -209,6 +228,14 @@ def _label(value: Any) -> bool:
             "undesirable."
         )
     return _LABELS[str(value).strip().lower()]
+
+
+def _ends_with_reply(prompt: Text) -> bool:
+    return isinstance(prompt, list) and any(one["role"] == "assistant" for one in prompt[-1:])
+
+
+def _system_turn(messages: list[Message]) -> list[Message]:
+    return [one for one in messages[:1] if one["role"] == "system"]
 
 
 def _has_user(messages: list[Message]) -> bool:

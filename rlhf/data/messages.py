@@ -1,8 +1,10 @@
 """Conversations in their many spellings, as the messages that chat templates expect."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rlhf.console import excerpt
@@ -18,13 +20,16 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
+_SPOKEN_ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'] ?(?:{"|".join(_ROLES)})""", re.I)
+_CONTENT = re.compile(r"""["'](?:content|value)["']\s*:""", re.I)
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
 def as_text(value: Any) -> Text:
     """A cell as plain text or as a conversation."""
     if isinstance(value, str):
-        return value
+        return as_text(messages) if (messages := spelled_messages(value)) else value
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
         return str(value)
     if isinstance(value, Mapping):
@@ -36,8 +41,27 @@ def as_text(value: Any) -> Text:
     raise RowError(f"expected text or a list of messages, not {excerpt(value)}.")
 
 
+def spelled_messages(text: str) -> list[Any] | None:
+    """The conversation that a text spells out, as JSON or as Python and pandas print one."""
+    if not (_LIST_OF_OBJECTS.match(text) and _SPOKEN_ROLE.search(text) and _CONTENT.search(text)):
+        return None
+    with_commas = re.sub(r"\}\s+\{(?='(?:role|content|from|value)': )", "}, {", text)
+    for parse, source in (
+        (json.loads, text),
+        (ast.literal_eval, text),
+        (ast.literal_eval, with_commas),
+    ):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(source)
+            is_chat = all(isinstance(one, dict) and one.keys() & {"role", "from"} for one in value)
+            return value if is_chat else None
+    raise RowError("this looks like a list of messages, but does not parse. Write it as JSON.")
+
+
 def as_conversation(value: Any) -> list[Message]:
-    text = as_text(parsed_json(value) if isinstance(value, str) else value)
+    text = as_text(
+        spelled_messages(value) or parsed_json(value) if isinstance(value, str) else value
+    )
     if isinstance(text, str):
         raise RowError(f"expected a list of messages, not {excerpt(value)}.")
     return text

@@ -14,7 +14,14 @@ import numpy as np
 import xxhash
 from datasets import Dataset, IterableDataset
 
-from rlhf.data.files import SUFFIXES, read_file, scratch_folder, suffix_of, without_arrow_nulls
+from rlhf.data.files import (
+    SUFFIXES,
+    dataset_decoder,
+    read_file,
+    scratch_folder,
+    suffix_of,
+    without_arrow_nulls,
+)
 from rlhf.data.tables import BLANK, Part, Table
 from rlhf.errors import DataError, suggest
 
@@ -36,6 +43,10 @@ def open_table(
             parts = [read_file(path, known_columns) for path in paths]
             return Table(name, parts, _content_key(paths))
         return _of_dataset(name, _named_dataset(name, hub_config, split), split)
+    if isinstance(data, list | tuple) and data and all(map(_names_data_file, data)):
+        paths = [path for one in data for path in _files(os.fspath(one))]
+        parts = [read_file(path, known_columns) for path in paths]
+        return Table(", ".join(map(str, data)), parts, _content_key(paths))
     if isinstance(data, Dataset | datasets.DatasetDict):
         return _of_dataset("the data set", data, split)
     if isinstance(data, datasets.IterableDatasetDict):
@@ -57,6 +68,18 @@ def open_table(
         )
     rows = list(data if isinstance(data, Collection) else islice(data, stream_limit))
     return Table("the data", [Part("the data", rows)])
+
+
+def _names_data_file(item: Any) -> bool:
+    if not isinstance(item, str | os.PathLike) or len(os.fspath(item)) > 1000:
+        return False
+    if suffix_of(Path(item)) not in SUFFIXES or (
+        isinstance(item, str) and " " in item and not _files(item)
+    ):
+        return False
+    if not _files(os.fspath(item)):
+        raise DataError(f"No file matches {os.fspath(item)!r}.")
+    return True
 
 
 def _files(name: str) -> list[Path]:
@@ -111,27 +134,8 @@ def _of_dataset(name: str, data: Any, split: str) -> Table:
     dataset = _split_of(name, data, split) if isinstance(data, Mapping) else data
     if dataset.format["type"] == "custom":  # a transform can change while the fingerprint stays
         return Table(name, [Part(name, dataset, without_arrow_nulls)])
-    part = Part(name, dataset.with_format(None), _dataset_decoder(dataset))
+    part = Part(name, dataset.with_format(None), dataset_decoder(dataset))
     return Table(name, [part], dataset._fingerprint)
-
-
-def _dataset_decoder(dataset: Dataset) -> Any:
-    """Class labels are stored as numbers, whose order says nothing about which is desirable."""
-    classes = {
-        column: feature.names
-        for column, feature in dataset.features.items()
-        if isinstance(feature, datasets.ClassLabel) and column.strip().lower() == "label"
-    }
-
-    def decode(row: dict[str, Any]) -> dict[str, Any]:
-        named = {
-            name: names[row[name]]
-            for name, names in classes.items()
-            if row[name] in range(len(names))
-        }
-        return without_arrow_nulls(row) | named
-
-    return decode
 
 
 def _of_stream(rows: Iterable[dict[str, Any]]) -> Table:

@@ -20,7 +20,9 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+# UTF-8's Latin letters, punctuation and emoji. Its other sequences also arise in Windows-1252,
+# from an accented letter before a closing quotation mark.
+_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x9e][\x80-\xbf]|\xf0\x9f")
 _NON_ASCII_WORD = re.compile(rb"[\x80-\xff]{5}")  # no Western language has one
 _CHUNK = 2**20
 

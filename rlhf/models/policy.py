@@ -95,6 +95,8 @@ class Policy:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
                 self.model = self._build(dtype if self.uses_adapter else torch.float32, options)
+        if on_host and "flash" in (self.transformer.config._attn_implementation or ""):
+            self.transformer.set_attn_implementation("sdpa")  # the probe runs on the CPU
         weights.place(self.model, torch.device("cpu") if on_host else device, dtype)
         return dtype
 
@@ -108,8 +110,6 @@ class Policy:
         model = self.source.load(
             dtype, classifier=self.is_classifier, vocabulary=vocabulary, **options
         )
-        if quantized.is_quantized(model) and not self.uses_adapter:
-            raise ModelError("Quantized weights cannot be trained. Pass a LoraConfig (--lora).")
         quantized.keep_differentiable(model)
         if not self.is_classifier and unwrapped(model).get_output_embeddings() is None:
             raise ModelError(f"{type(model).__name__} is not a causal language model.")

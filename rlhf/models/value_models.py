@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.errors import ModelError
 from rlhf.models import quantized, weights
 from rlhf.models.loading import ModelSource, is_classifier, unwrapped
+from rlhf.models.merging import merged_copy
 from rlhf.models.policy import Policy
 from rlhf.models.probe import Plan, probe
 from rlhf.models.scorer import ValueScorer
@@ -41,7 +40,7 @@ def _trained_head(model: Any) -> nn.Module:
             f"{type(model).__name__} cannot be trained or used as a value model: that takes a "
             "decoder with one score. It can still be a reward_model."
         )
-    return _merged(nn.Sequential(head))[0].requires_grad_(True)
+    return merged_copy(nn.Sequential(head))[0].requires_grad_(True)
 
 
 def load_value_scorer(name: str, policy: Policy, dtype: torch.dtype, seed: int) -> ValueScorer:
@@ -72,33 +71,6 @@ def load_value_scorer(name: str, policy: Policy, dtype: torch.dtype, seed: int) 
     return value_scorer(unwrapped(model), probe(unwrapped(model), dtype))
 
 
-def _merged(module: nn.Module) -> Any:
-    """A copy with its adapters folded into plain layers."""
-    module = copy.deepcopy(module)
-    _fold_adapters(module)
-    return module.float()
-
-
-def _fold_adapters(parent: nn.Module) -> None:
-    child: Any
-    for name, child in list(parent.named_children()):
-        if isinstance(child, AuxiliaryTrainingWrapper):
-            plain = child.float().unload_and_optionally_merge_module(
-                merge=True, safe_merge=False, adapter_names=None
-            )
-            setattr(parent, name, plain)
-        elif isinstance(child, BaseTunerLayer) and quantized.is_quantized(child):
-            plain = quantized.dequantized(child.get_base_layer())
-            plain.weight.data += sum(map(child.get_delta_weight, child.active_adapters))
-            setattr(parent, name, plain)
-        elif isinstance(child, BaseTunerLayer):
-            child.float().merge()
-            setattr(parent, name, child.get_base_layer())
-        else:
-            setattr(parent, name, quantized.dequantized(child))
-            _fold_adapters(child)
-
-
 def empty_classifier(config: Any, pad_token_id: int) -> Any:
     """A one-score sequence classifier of this architecture, with no weights yet."""
     config = copy.deepcopy(config)
@@ -121,6 +93,6 @@ def empty_classifier(config: Any, pad_token_id: int) -> Any:
 
 def as_classifier(scorer: ValueScorer, config: Any, pad_token_id: int) -> Any:
     model = empty_classifier(config, pad_token_id)
-    setattr(model, model.base_model_prefix, _merged(scorer.body))
+    setattr(model, model.base_model_prefix, merged_copy(scorer.body))
     model.score = copy.deepcopy(scorer.head)
     return model.eval()

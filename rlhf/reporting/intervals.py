@@ -63,9 +63,9 @@ def of_mean(values: Sequence[float], weights: Sequence[float] | None = None) -> 
     return Estimate(mean, mean - half, mean + half)
 
 
-def of_share(values: Sequence[float]) -> Estimate:
+def of_share(values: Sequence[float], weights: Sequence[float] | None = None) -> Estimate:
     """Wilson's interval, which keeps a width when every value is the same."""
-    share, pull = fmean(values), _Z**2 / len(values)
+    share, pull = fmean(values, weights), _Z**2 / len(values)
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return Estimate(share, max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half)))

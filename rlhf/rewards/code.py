@@ -1,15 +1,13 @@
 """Running a completion's code against its row's tests."""
 
 import ast
-import json
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
+from textwrap import dedent
 from typing import Any
 
-from rlhf.console import excerpt
-from rlhf.errors import RewardError
+from rlhf.rewards.code_tests import read_tests
 from rlhf.rewards.sandbox import Sandbox
 from rlhf.rewards.text import after_reasoning
 
@@ -38,10 +36,10 @@ class CodeReward:
         self.concurrency = min(8, os.cpu_count() or 1)
 
     def __call__(self, completion: str, tests: Any) -> float | None:
-        assertions, pairs = _read_tests(tests)
+        assertions, pairs = read_tests(tests)
         if not assertions and not pairs:
             return None
-        program = _program(completion)
+        program = _program(completion, with_earlier=not pairs)
         if not program.strip() or (
             assertions and not self._sandbox.run(program, checks=assertions).succeeded
         ):
@@ -53,63 +51,27 @@ class CodeReward:
         return 1.0
 
 
-def _program(completion: str) -> str:
+def _program(completion: str, *, with_earlier: bool) -> str:
     """The last Python block that is more than a usage example, or else the bare text."""
     text = after_reasoning(completion)
+    opening, *rest = text.split("```")
+    if len(rest) == 1 and _DEFINITION.search(opening):  # the prompt opened the fence
+        return opening
     blocks = [
-        code
+        dedent(code)
         for language, code in _FENCED.findall(text)
         if language.lower() in ("", "py", "python", "python3")
     ]
-    return ([one for one in blocks if _DEFINITION.search(one)] or blocks or [text])[-1]
+    *earlier, last = [one for one in blocks if _DEFINITION.search(one)] or blocks or [text]
+    return "\n".join([*map(_definitions, earlier * with_earlier), last])
+
+
+def _definitions(code: str) -> str:
+    kinds = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        return "\n".join(ast.unparse(one) for one in ast.parse(code).body if isinstance(one, kinds))
+    return ""
 
 
 def _lines(text: str) -> list[str]:
     return [line.rstrip() for line in text.rstrip().splitlines()]
-
-
-def _read_tests(tests: Any) -> tuple[str, list[tuple[str, str]]]:
-    if isinstance(tests, str) and tests.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            tests = json.loads(tests)
-    if isinstance(tests, Mapping) and {"inputs", "outputs"} <= tests.keys():
-        tests = list(zip(tests["inputs"], tests["outputs"], strict=True))
-    lines, pairs = [], []
-    for test in tests if isinstance(tests, list | tuple) else [] if tests is None else [tests]:
-        if isinstance(test, Mapping) and {"input", "output"} <= test.keys():
-            test = (test["input"], test["output"])
-        if isinstance(test, str):
-            lines.append(test)
-        elif (
-            isinstance(test, list | tuple)
-            and len(test) == 2
-            and all(isinstance(one, str | int | float) for one in test)
-        ):
-            pairs.append((str(test[0]), str(test[1])))
-        else:
-            raise RewardError(
-                f"A test is an assertion, or an input and an output, not {excerpt(test)}."
-            )
-    assertions = "\n".join(lines).strip()
-    if assertions:
-        _check_can_fail(assertions)
-    return assertions, pairs
-
-
-def _check_can_fail(assertions: str) -> None:
-    """Tests that never run, or never assert, would reward every program."""
-    try:
-        tree = ast.parse(assertions)
-    except SyntaxError as error:
-        raise RewardError(f"The tests are not valid Python: {error}.") from None
-    runs_something = any(
-        isinstance(node, ast.Assert | ast.Call | ast.Raise)
-        for statement in tree.body
-        if not isinstance(statement, ast.FunctionDef | ast.ClassDef)
-        for node in ast.walk(statement)
-    )
-    if not runs_something or not re.search(r"assert|raise", assertions):
-        raise RewardError(
-            "The tests cannot fail: they assert nothing, or only define functions. "
-            "Write assert statements, or add the call, such as check(my_function)."
-        )

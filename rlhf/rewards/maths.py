@@ -8,17 +8,18 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from rlhf.errors import RewardError
-from rlhf.rewards.maths_answers import as_numbers, last_answer, marked_answers, plain
+from rlhf.rewards.maths_answers import as_numbers, is_prose, last_answer, marked_answers, plain
 from rlhf.rewards.text import after_reasoning
 
-_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}")
-_FUNCTIONS = {"sin", "cos", "tan", "log", "exp", "sqrt"}
+_SEVERAL_UNKNOWNS = re.compile(r"\b[a-z] ?= ?\S+ (?:and|or) [a-z] ?= ?\S+$")
 _MOST_MARKED = 8
+_ROUNDING = Fraction(5, 10**7)  # of a fraction written to six places
 
 
 def math_reward(completion: str, answer: Any = None, solution: Any = None) -> float | None:
@@ -49,10 +50,10 @@ def _gold(value: Any) -> str | None:
     text = plain(str(value)).strip()
     if marked := marked_answers(text):
         gold: str | None = marked[-1]
-    elif as_numbers(text) or not ("\n" in text or set(_WORD.findall(text)) - _FUNCTIONS):
+    elif as_numbers(text) or not ("\n" in text or is_prose(text)):
         gold = text.strip("$ ")
     else:
-        gold = last_answer(text)
+        gold = None if _SEVERAL_UNKNOWNS.search(text) else last_answer(text)
     return gold if gold and (as_numbers(gold) or _verify(gold, gold)) else None
 
 
@@ -61,7 +62,8 @@ def _equal(gold: str, answer: str) -> bool:
     if not (expected and found):
         return bool(_verify(gold, answer))
     return any(
-        one == other or (one.denominator > 1 and round(one, 6) == round(other, 6) != 0)
+        one == other
+        or (one.denominator > 1 and abs(one - other) <= min(_ROUNDING, abs(one) / 10**4))
         for one in expected
         for other in found
     )

@@ -9,7 +9,8 @@ _NUMBER = re.compile(
     r"(?:/(?P<bottom>\d+(?:\.\d+)?))?(?P<percent> ?%)?"
 )
 _UNIT = re.compile(
-    r"(?:\s+[^\W\d_]{2,}[\w/^²³-]*|\s+[mgsLh]\b|\s*°[CF]?|(?:[ck]m|kg|mph)\b)*[\s.!*]*"
+    r"(?:\s+[^\W\d_]{2,}[\w/^²³-]*|\s+[mgsLh]\b|\s*°[CF]?|(?:[ck]m|kg|mph)\b)*"
+    r"(?:\s*\([^\W\d_]{3,}\))?[\s.*]*"
 )
 _MAGNITUDES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
 _MAGNITUDE = re.compile(rf"\s+({'|'.join(_MAGNITUDES)})\b")
@@ -17,14 +18,26 @@ _MARKED = re.compile(r"####[ \t]*([^\n#]+)|<answer>([^<]*)</answer>")
 _LATEX = re.compile(r"\$([^$]*[\\^][^$]*)\$|\\[(\[](.{1,500}?)\\[)\]]|(\\(?:d?frac|sqrt)\S+)", re.S)
 # What can stand between two numbers when the second is no conclusion drawn from the first.
 _LIST_OR_OPERATOR = re.compile(
-    r"(?:[\s,;/|&+*^×÷()-]|\b(?:or|and|maybe|perhaps|possibly|either|to|x)\b)*", re.I
+    r"(?:\s*[a-z]+(?=,? or\b))?"
+    r"(?:[\s,;.?/|&+*^×÷()-]|\b(?:or|and|maybe|perhaps|possibly|either|to|x)\b)*",
+    re.I,
 )
+# A number beside one of these is part of a formula or of a bound.
+_BEFORE_PART = re.compile(r"(?:√\(?|\b(?:sqrt|log|ln|sin|cos|tan|exp)\(|(?:\s[<>]=?|[≤≥≠])\s*)$")
+_AFTER_PART = re.compile(r" ?[π√]|[xyzni]\b")
+_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}")
+_FUNCTIONS = {"sin", "cos", "tan", "log", "exp", "sqrt"}
 _LONGEST_ANSWER = 1000
 _TAIL = 4000  # characters searched for an unmarked answer
 
 
 def plain(text: str) -> str:
-    text = text.replace("\u2212", "-").replace("{,}", ",").replace("\\!", "").replace("\\$", "$")
+    text = (
+        re.sub("[\u2212\u2013]", "-", text)
+        .replace("{,}", ",")
+        .replace("\\!", "")
+        .replace("\\$", "$")
+    )
     text = re.sub(r"(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3})", ",", text)
     return text.replace("\\%", "%")
 
@@ -46,6 +59,10 @@ def as_numbers(answer: str) -> set[Fraction]:
     return {value, value / 100} if match["percent"] else {value}
 
 
+def is_prose(text: str) -> bool:
+    return not as_numbers(text) and bool(set(_WORD.findall(text)) - _FUNCTIONS)
+
+
 def marked_answers(text: str) -> list[str]:
     """What is in \\boxed{}, after #### or in <answer> tags."""
     answers = []
@@ -58,11 +75,10 @@ def marked_answers(text: str) -> list[str]:
                 break
     for match in _MARKED.finditer(text):
         answer = match[1] or match[2]
-        # "#### Step 1" is a Markdown heading.
-        if "\\boxed" not in answer and not (
-            match[1] and re.match(r"\W*(?:\d\. )?[A-Za-z]{3}", answer)
-        ):
+        if "\\boxed" not in answer and not is_prose(answer):
             answers.append(answer)
+        elif match[2] and "\\boxed" not in answer:  # prose after #### is a Markdown heading
+            answers.append(last_answer(answer) or answer)
     return [answer.strip() for answer in answers if answer.strip()]
 
 
@@ -77,6 +93,8 @@ def last_answer(text: str) -> str | None:
     if not numbers:
         return None
     last = numbers[-1]
+    if _BEFORE_PART.search(text[: last.start()][-12:]) or _AFTER_PART.match(text, last.end()):
+        return None
     if len(numbers) > 1:
         between = text[numbers[-2].end() : last.start()]
         is_restated = "\n" in between and as_numbers(numbers[-2][0]) == as_numbers(last[0])

@@ -4,6 +4,7 @@ It is passed to the interpreter as text, so it imports nothing from this package
 """
 
 import ast
+import builtins
 import ctypes
 import errno
 import json
@@ -100,6 +101,15 @@ def compiled_checks(source: str) -> Any:
     return compile(ast.fix_missing_locations(tree), "tests", "exec")
 
 
+def without_shadows(solution: dict[str, Any], checks: str) -> dict[str, Any]:
+    """A solution's `abs` must not answer for the checks' own, unless `abs` is what they test."""
+    used = {one.id for one in ast.walk(ast.parse(checks)) if isinstance(one, ast.Name)}
+    shadows = solution.keys() & vars(builtins).keys()
+    if not (used & solution.keys()) - shadows:
+        return solution
+    return {name: value for name, value in solution.items() if name not in shadows}
+
+
 def main() -> None:
     with os.fdopen(int(sys.argv.pop()), "r+", encoding="utf-8") as file:
         job = json.load(file)
@@ -114,7 +124,11 @@ def main() -> None:
     module = sys.modules[name] = type(sys)(name)
     exec(compile(job["program"], "solution", "exec"), vars(module))
     if checks:
-        exec(checks, vars(module) | {"__discerning__": discerning, "__name__": "__main__"})
+        exec(
+            checks,
+            without_shadows(vars(module), job["checks"])
+            | {"__discerning__": discerning, "__name__": "__main__"},
+        )
         write(status, job["proof"].encode())
 
 

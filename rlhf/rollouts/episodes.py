@@ -3,6 +3,7 @@
 Sampled ids are kept as they were sampled. Only observations are tokenized, and none is trained.
 """
 
+import copy
 import inspect
 import math
 import numbers
@@ -196,6 +197,7 @@ class EpisodeRunner:
 
 def _with_columns(function: Callable[..., Any], columns: Mapping[str, Any]) -> Callable[[], Any]:
     parameters = inspect.signature(function).parameters
+    columns = copy.deepcopy(columns)  # the rewards still need them as they were
     named = {
         name: columns[canonical_name(name)]
         for name in parameters

@@ -25,7 +25,8 @@ class VLLMClient:
     def __init__(self, settings: VLLM) -> None:
         key = os.environ.get("VLLM_API_KEY")
         self._endpoint = Endpoint(settings.url or "", key, settings.timeout, "/v1")
-        self.patience = settings.retry_seconds
+        self._patience, self.outlives_restarts = settings.retry_seconds, True
+        self._final_failure: str | None = None
         self._failing_since: float | None = None
 
     def models(self) -> list[dict[str, Any]]:
@@ -98,25 +99,31 @@ class VLLMClient:
                     f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and to be able to read {folder}."
                 ) from None
 
+    def reset(self) -> None:
+        """Forget earlier failures."""
+        self._failing_since = self._final_failure = None
+
     def _patiently(self, attempt: Callable[[], Any]) -> Any:
         wait = 0.05
-        while True:
+        while self._final_failure is None:  # queued requests must not each wait for a time-out
             try:
                 result = attempt()
             except RequestFailed as error:
-                problem, may_pass = str(error), error.may_pass
+                problem = str(error)
+                may_pass = error.status == 429 or (error.may_pass and self.outlives_restarts)
             except (ValueError, LookupError, TypeError) as error:
-                problem, may_pass = f"a reply without usable ids and log-probs ({error!r})", True
+                problem = f"a reply without usable ids and log-probs ({error!r})"
+                may_pass = self.outlives_restarts
             else:
                 self._failing_since = None
                 return result
             since = self._failing_since = self._failing_since or time.monotonic()
-            if not may_pass or time.monotonic() - since >= self.patience:
-                tried = f" for {self.patience:g} seconds" if may_pass and self.patience else ""
-                raise TrainingError(
-                    f"The vLLM server at {self._endpoint.host} failed{tried}: {problem}"
-                )
-            time.sleep(wait := min(2 * wait, _LONGEST_WAIT))
+            if may_pass and time.monotonic() - since < self._patience:
+                time.sleep(wait := min(2 * wait, _LONGEST_WAIT))
+            else:
+                tried = f" for {self._patience:g} seconds" if may_pass and self._patience else ""
+                self._final_failure = f"failed{tried}: {problem}"
+        raise TrainingError(f"The vLLM server at {self._endpoint.host} {self._final_failure}")
 
 
 def _payload(

@@ -86,6 +86,7 @@ class ServerSampler(Sampler):
         if self._ahead:
             self._ahead[1].cancel()
         self._ahead = None
+        self.client.reset()
 
 
 class AdapterSampler(ServerSampler):

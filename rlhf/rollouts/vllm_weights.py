@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rlhf.config.online import VLLM
+from rlhf.console import logger
 from rlhf.errors import ConfigError, TrainingError
 from rlhf.models.policy import Policy
 from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
@@ -52,7 +53,8 @@ class WeightsSampler(ServerSampler):
             policy, placement, mode="server", server_base_url=str(settings.url).removesuffix("/v1")
         )
         # A restarted server would answer from the base weights, so a failure is final.
-        self.client.patience = 0
+        self.client.outlives_restarts = False
+        logger.info(f"The server's weights for {self.served} are replaced, until it restarts.")
 
     def sync(self) -> None:
         self.placement.gather()

@@ -11,6 +11,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, 
 from rlhf.config.base import TrainingConfig
 from rlhf.console import printable
 from rlhf.errors import ConfigError, suggest
+from rlhf.runtime.distributed import Cluster
 
 _TRACKERS = tuple(INTEGRATION_TO_CALLBACK.values())
 _TAKING_TEXT = (INTEGRATION_TO_CALLBACK["tensorboard"], INTEGRATION_TO_CALLBACK["wandb"])
@@ -70,15 +71,21 @@ def make_callbacks(report_to: str | list[str], own: Sequence[Any] | None) -> lis
 
 class Callbacks:
     def __init__(
-        self, handler: CallbackHandler, arguments: CallbackArguments, state: TrainerState
+        self,
+        handler: CallbackHandler,
+        arguments: CallbackArguments,
+        state: TrainerState,
+        cluster: Cluster,
     ) -> None:
         self.handler, self.arguments, self.state = handler, arguments, state
-        self.control = TrainerControl()
+        self.control, self.cluster = TrainerControl(), cluster
 
     def fire(self, event: str, **details: Any) -> None:
-        self.control = getattr(self.handler, event)(
-            self.arguments, self.state, self.control, **details
-        )
+        def call() -> None:
+            hook = getattr(self.handler, event)
+            self.control = hook(self.arguments, self.state, self.control, **details)
+
+        self.cluster.each(call)  # so that a callback that raises stops every process
 
     def tell_trackers(self, logs: dict[str, Any], kinds: tuple[type, ...] = _TRACKERS) -> None:
         """For what is no step's record, and so not for users' own callbacks."""

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -20,6 +20,7 @@ from rlhf.runtime.files import PARTIAL, json_line, replace_text, writing
 
 METRICS, EVALUATIONS, SAMPLES = "metrics.jsonl", "evaluations.jsonl", "samples.jsonl"
 WARNINGS, IDENTITY = "warnings.jsonl", "run.json"
+_OWN_FILES = (METRICS, EVALUATIONS, SAMPLES, WARNINGS, "config.yaml", "report.html")
 _MODEL_FILES = (
     "adapter_config.json",
     "adapter_model.*",
@@ -59,7 +60,9 @@ def check_same_run(saved: Mapping[str, Any], current: Mapping[str, Any], where: 
 
 
 _CHANGE_HINTS = {
-    "data": ", in its rows or in how they are tokenized or cut to max_length",
+    "data": ", in its rows, in how they are tokenized or cut to max_length, or in how much of a "
+    "stream max_steps takes",
+    "evaluation": ", in its rows, eval_samples or accuracy_threshold",
     "model": ", in its starting weights or its adapter's settings",
 }
 
@@ -100,22 +103,36 @@ class RunFolder:
                 f"{self.path} has checkpoints after {checkpoint.folder.name}, which this run would "
                 "replace. Choose another output_dir, or set overwrite_output_dir=True."
             )
-        is_restart = resume is True and (self.path / IDENTITY).exists() and not self._model_files()
+        is_restart = resume is True and self._identity() and not self._model_files()
         if self._holds_work() and not (is_ours or is_restart):
             remedy = "" if resume else "resume it with resume_from_checkpoint=True (--resume), "
             raise CheckpointError(
-                f"{self.path} already holds a run or a model. Choose another output_dir, {remedy}"
+                f"{self.path} already holds a run or a model, or files of their names. "
+                f"Choose another output_dir, {remedy}"
                 "or replace it with overwrite_output_dir=True."
             )
         return checkpoint
+
+    def check_spares(self, inputs: Iterable[str]) -> None:
+        """No flag lets a run replace the model or the data that it reads."""
+        folder = self.path.resolve()
+        replaced = [*checkpoints.list_checkpoints(folder), *(folder / one for one in _OWN_FILES)]
+        for name in inputs:
+            if Path(name) == folder or Path(name) in replaced:
+                raise CheckpointError(
+                    f"This run reads {name}, and writing to {self.path} would replace it. "
+                    "Choose another output_dir."
+                )
 
     def release(self) -> None:
         self._lock.release()
 
     def saved_identity(self) -> dict[str, Any] | None:
-        with suppress(OSError, ValueError, KeyError):
-            if self._holds_work():
-                return json.loads((self.path / IDENTITY).read_text(encoding="utf-8"))["identity"]
+        return self._identity() if self._holds_work() else None
+
+    def _identity(self) -> dict[str, Any] | None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return json.loads((self.path / IDENTITY).read_text(encoding="utf-8"))["identity"]
         return None
 
     def begin(
@@ -132,11 +149,11 @@ class RunFolder:
             if not is_ours:
                 for file in self._model_files():
                     file.unlink()
+        self.mark(identity, model_step=None)
         source = checkpoint.folder.parent if checkpoint else self.path
         for name in (EVALUATIONS, SAMPLES, WARNINGS):
             self.rewrite(name, [one for one in read_log(source / name) if one["step"] <= step])
         self.rewrite(METRICS, checkpoint.state["history"] if checkpoint else [])
-        self.mark(identity, model_step=None)
         replace_text(self.path / "config.yaml", config_yaml)
 
     def mark(self, identity: Mapping[str, Any], model_step: int | None) -> None:
@@ -189,7 +206,9 @@ class RunFolder:
     def _holds_work(self) -> bool:
         """A run that failed before its first step has left nothing worth keeping."""
         has_steps = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size > 0
-        is_foreign = (self.path / "config.yaml").exists() and not (self.path / IDENTITY).exists()
+        is_foreign = not self._identity() and any(
+            (self.path / name).exists() for name in (*_OWN_FILES, IDENTITY)
+        )
         return bool(has_steps or is_foreign or self._later_than(0) or self._model_files())
 
 

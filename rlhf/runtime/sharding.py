@@ -27,13 +27,20 @@ def _with_weights(module: Module, values: Mapping[nn.Parameter, Tensor]) -> Modu
     return copy.deepcopy(module, memo)
 
 
+def _gathered_dtype(scorer: Scorer, cluster: Cluster) -> torch.dtype | None:
+    """None leaves weights as they are: a CPU's autocast does not reconcile a norm's types."""
+    return None if cluster.device.type == "cpu" else scorer.plan.dtype
+
+
 def sharded_twin(scorer: Scorer, cluster: Cluster) -> Scorer:
     """Each layer is a unit. The root holds the embeddings and the head, which may be tied."""
     if is_quantized(scorer):
         raise ModelError("A quantized model cannot be sharded. Use load_in_4bit or fsdp, not both.")
     twin = _with_weights(scorer, {one: one.data for one in scorer.parameters()})
     layers = [one for one in twin.modules() if isinstance(one, GradientCheckpointingLayer)]
-    travelling = MixedPrecisionPolicy(scorer.plan.dtype, torch.float32, cast_forward_inputs=False)
+    travelling = MixedPrecisionPolicy(
+        _gathered_dtype(scorer, cluster), torch.float32, cast_forward_inputs=False
+    )
     units: list[Any] = [
         *(fully_shard(one, mesh=cluster.mesh, mp_policy=travelling) for one in reversed(layers)),
         fully_shard(twin, mesh=cluster.mesh, reshard_after_forward=True),
@@ -50,7 +57,7 @@ def whole_copy(model: Module, scorer: Scorer, twin: Scorer, cluster: Cluster) ->
     """`model` on this device, with the twin's weights in the type that they compute in."""
     shards = dict(twin.named_parameters())
     values = {
-        own: cluster.whole(shards[name].to(scorer.plan.dtype))
+        own: cluster.whole(shards[name].to(_gathered_dtype(scorer, cluster) or own.dtype))
         for name, own in scorer.named_parameters()
     }
     return _with_weights(model, values).to(cluster.device)

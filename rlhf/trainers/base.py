@@ -21,6 +21,7 @@ from rlhf.errors import ConfigError, DataError, ModelError, RLHFError
 from rlhf.models import weights
 from rlhf.models.policy import Policy
 from rlhf.models.probe import Plan
+from rlhf.models.quantized import is_quantized
 from rlhf.models.scorer import PolicyScorer, Scorer
 from rlhf.reporting.card import card_name, model_card
 from rlhf.reporting.run_log import RunLog
@@ -57,7 +58,10 @@ class Trainer:
         processing_class: Any = None,
         peft_config: Any = None,
         callbacks: Sequence[Any] | None = None,
+        ref_model: None = None,
     ) -> None:
+        if ref_model is not None:
+            raise ConfigError("The reference is the model as training finds it. Remove ref_model.")
         self.args: Any = as_config(self.config_class, args)
         if train_dataset is not None:
             _check_evaluation(self.args, has_data=eval_dataset is not None)
@@ -73,7 +77,7 @@ class Trainer:
                 f"{self.policy.source.name} is a classifier, and {self.method} trains a language "
                 "model. To use it as the reward, pass it as reward_model."
             )
-        if self.args.load_in_4bit and not self.policy.uses_adapter:
+        if self.args.load_in_4bit and train_dataset is not None and not self.policy.uses_adapter:
             raise ConfigError("load_in_4bit freezes the model, so pass a LoraConfig (--lora).")
         self._plan: Plan | None = None
         self.sources: dict[str, Any] = {"data": train_dataset, "eval_data": eval_dataset}
@@ -114,28 +118,20 @@ class Trainer:
         target = output_dir or self.output_dir or self.args.output_dir
         if target is None:
             raise ConfigError("Say where to save: save_model('my-model').")
-        folder = Path(target).expanduser()
         self.load()
         self.engine.placement.gather()
-
-        def save() -> None:
-            with writing(folder), staging(folder, "model") as staged:
-                self._write_with_card(staged, card_name(folder))
-                move_files(staged, folder)
-
-        self.cluster.on_main(save)
+        if self.cluster.is_main:
+            self.save_here(Path(target).expanduser())
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
-        """Upload the model, tokenizer and card, and no log of the run. Returns the address."""
-
-        def push() -> str:
-            with TemporaryDirectory() as folder:
-                self._write_with_card(Path(folder), "README.md")
-                return upload(Path(folder), repo_id, private=private, token=token)
-
+        """Upload the model, tokenizer and card, and no log. The main process gets the address."""
         self.load()
         self.engine.placement.gather()
-        return self.cluster.on_main(push)
+        if not self.cluster.is_main:
+            return ""
+        with TemporaryDirectory() as folder:
+            self.save_here(Path(folder))
+            return upload(Path(folder), repo_id, private=private, token=token)
 
     @property
     def model(self) -> Any:
@@ -165,7 +161,9 @@ class Trainer:
 
     def read(self, data: Any, *, training: bool = False) -> TrainingData:
         limit = (
-            self.args.max_steps * self.args.batch_size if training and self.args.max_steps else None
+            self.args.max_steps * self.args.rows_a_step
+            if training and self.args.max_steps
+            else None
         )
         read = TrainingData(data, self.need, self.encoder, self.args, self.max_length, limit)
         logger.info(read.describe())
@@ -244,20 +242,33 @@ class Trainer:
     def write_model(self, folder: Path) -> None:
         self.policy.save(folder)
 
-    def _write_with_card(self, folder: Path, name: str) -> None:
-        self.write_model(folder)
+    def save_here(self, folder: Path) -> None:
+        """The model and its card, written by this process alone."""
+        is_adapter = self.policy.uses_adapter and self.trained_part == "policy"
+        if not is_adapter and (folder / "adapter_config.json").exists():
+            raise ConfigError(
+                f"{folder} holds an adapter, which would load instead. Choose another."
+            )
         run = None
         with suppress(RLHFError):  # the model matters more than its card
             run = RunLog.read(self.output_dir) if self.output_dir else None
-        is_adapter = self.policy.uses_adapter and self.trained_part == "policy"
         card = model_card(self.policy.source.base_name, run, is_adapter=is_adapter)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's empty template
-        (folder / name).write_text(card, encoding="utf-8")
+        with writing(folder), staging(folder, "model") as staged:
+            self.write_model(staged)
+            (staged / "README.md").unlink(missing_ok=True)  # peft's empty template
+            (staged / card_name(folder)).write_text(card, encoding="utf-8")
+            shards = [] if is_adapter else folder.glob("model*.safetensors*")
+            outdated = [one for one in shards if not (staged / one.name).exists()]
+            move_files(staged, folder)
+            for file in outdated:
+                file.unlink()
 
     # The steps of the loop.
 
     def begin(self) -> None:
         """Make what a run needs. A checkpoint's state is restored afterwards."""
+        if is_quantized(self.scorer) and not self.policy.uses_adapter:
+            raise ModelError("Quantized weights cannot be trained. Pass a LoraConfig (--lora).")
         rate = self.rate(self.args.learning_rate, self.args.default_learning_rates)
         learner = self.learner_of(self.scorer, rate, self.args.router_aux_loss_coef)
         self.learners = {self.trained_part: learner}

@@ -104,8 +104,14 @@ class Collector:
 
     def _episodes(self, data: TrainingData, group: Group, seed: int, size: int) -> list[Episode]:
         source, where = data.source(group.source_index), data.table.where(group.source_index)
-        return [
-            Episode(*source, where, group.prompt_ids, self._room(group), seeds.derive(seed, sample))
+        return [  # copies, since a hook may change what it is given
+            Episode(
+                *copy.deepcopy(source),
+                where,
+                group.prompt_ids,
+                self._room(group),
+                seeds.derive(seed, sample),
+            )
             for sample in range(size)
         ]
 
@@ -167,7 +173,5 @@ def _requests(plays: list[list[Episode]]) -> list[SampleRequest]:
 
 def _sample(episode: Episode, text: str, ids: list[int], truncated: bool) -> Sample:
     # Copies, so that a hook that edits its arguments cannot change what is trained.
-    prompt = copy.deepcopy(episode.example.prompt)
-    return Sample(
-        prompt, text, list(ids), truncated, episode.columns, episode.messages or None, episode.where
-    )
+    prompt, turns = copy.deepcopy((episode.example.prompt, episode.messages or None))
+    return Sample(prompt, text, list(ids), truncated, episode.columns, turns, episode.where)

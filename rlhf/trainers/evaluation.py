@@ -19,25 +19,40 @@ Values = dict[Hashable, float]  # by the row of the data that each came from
 class Evaluation:
     values: dict[str, Values]
     weights: Values | None = None
+    prompts: dict[Hashable, int] = field(default_factory=dict)  # a key for each row's
     others: Metrics = field(default_factory=dict)  # figures that are not means over prompts
     samples: list[dict[str, Any]] = field(default_factory=list)
 
     def estimate(self, name: str) -> Estimate:
-        by_row = self.values[name]
-        values = list(by_row.values())
-        is_share = name.endswith(("accuracy", "_share")) or name.startswith("pass@")
-        if (is_share and "/" not in name) or ("length" not in name and set(values) <= {0, 1}):
-            return intervals.of_share(values)
-        return intervals.of_mean(values, self._weights_of(list(by_row)))
+        pooled = self._by_prompt(self.values[name])
+        return (intervals.of_share if self._is_share(name) else intervals.of_mean)(*pooled)
 
     def gain_over(self, other: "Evaluation", name: str) -> Estimate | None:
         """Prompt by prompt, which cancels how hard each one is."""
-        rows = [row for row in self.values[name] if row in other.values.get(name, ())]
-        gains = [self.values[name][row] - other.values[name][row] for row in rows]
-        return intervals.of_mean(gains, self._weights_of(rows)) if rows else None
+        own, theirs = self.values[name], other.values.get(name, {})
+        if not (gains := {row: own[row] - theirs[row] for row in own if row in theirs}):
+            return None
+        values, weights = self._by_prompt(gains)
+        mean, low, high = gain = intervals.of_mean(values, weights)
+        if low is None or high is None or not self._is_share(name):
+            return gain
+        least = 3 / len(values)  # equal gains on n prompts leave this much room for others
+        return Estimate(mean, max(-1, min(low, mean - least)), min(1, max(high, mean + least)))
 
-    def _weights_of(self, rows: list[Hashable]) -> list[float] | None:
-        return [self.weights[row] for row in rows] if self.weights else None
+    def _is_share(self, name: str) -> bool:
+        if name == "reward" or "/" in name:
+            return set(self.values[name].values()) <= {0, 1}
+        return name.endswith(("accuracy", "_share")) or name.startswith("pass@")
+
+    def _by_prompt(self, by_row: Values) -> tuple[list[float], list[float]]:
+        """Each prompt's mean and weight: its rows are not independent of each other."""
+        pooled: dict[Hashable, list[tuple[float, float]]] = {}
+        for row, value in by_row.items():
+            weight = self.weights[row] if self.weights else 1.0
+            pooled.setdefault(self.prompts.get(row, row), []).append((value, weight))
+        weights = [sum(weight for _, weight in rows) for rows in pooled.values()]
+        sums = [sum(value * weight for value, weight in rows) for rows in pooled.values()]
+        return [total / weight for total, weight in zip(sums, weights, strict=True)], weights
 
     @property
     def metrics(self) -> Metrics:

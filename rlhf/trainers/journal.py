@@ -31,10 +31,13 @@ class Journal:
         self.before: dict[str, float] = {}  # the evaluation at step 0
         self.evaluated: list[Record] = []  # the steps of the history that were evaluated
         self._reported_at = time.monotonic()
+        self._has_checked_metric = False
 
     def restore(self, history: list[Record], before: dict[str, float]) -> None:
         self.history, self.before = history, before
         self.evaluated = [one for one in history if any(name[:5] == "eval_" for name in one)]
+        if self.evaluated:  # now, or rotation would not know which checkpoint to spare
+            self._check_best_metric({k: v for one in self.evaluated for k, v in one.items()})
         self._note_best()
 
     def recall_warnings(self) -> None:
@@ -47,6 +50,8 @@ class Journal:
         seeds.seed_globals(self.config.seed, "evaluation", self.cluster.rank)
         evaluation = self.trainer.assess(data)
         metrics = evaluation.metrics
+        if not self._has_checked_metric:
+            self._check_best_metric(metrics)
         self._append(EVALUATIONS, [{"step": step, **metrics}])
         self._log_samples("eval", evaluation.samples)
         figures = (
@@ -58,10 +63,15 @@ class Journal:
             self.evaluated.append(self.history[-1])
         else:
             self.before = metrics
-            self._check_best_metric(metrics)
             self.callbacks.tell_trackers(metrics)
         self.callbacks.fire("on_evaluate", metrics=metrics)
         self._note_best()
+
+    def make_up_evaluation(self, data: TrainingData) -> None:
+        """For a run that failed between its last step and that step's evaluation."""
+        if self.history[-1] not in self.evaluated[-1:]:
+            self.evaluate(data)
+            self.cluster.on_main(lambda: self.folder.rewrite(METRICS, self.history))
 
     def log_step(self, samples: list[Record], *, is_last: bool) -> None:
         record, watch = self.history[-1], self.trainer.watch
@@ -129,7 +139,7 @@ class Journal:
             state.best_model_checkpoint = str(self.folder.path / f"checkpoint-{best['step']}")
 
     def _check_best_metric(self, metrics: dict[str, float]) -> None:
-        name = self.callbacks.arguments.metric_for_best_model
+        name, self._has_checked_metric = self.callbacks.arguments.metric_for_best_model, True
         if name not in metrics:
             known = [one for one in metrics if is_figure(one, metrics)]
             raise ConfigError(

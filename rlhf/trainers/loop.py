@@ -78,6 +78,8 @@ class Run:
         self.callbacks.fire("on_train_begin")
         if trainer.eval_data is not None and not trainer.step:
             self.journal.evaluate(trainer.eval_data)
+        elif trainer.eval_data is not None and self._is_last():
+            self.journal.make_up_evaluation(trainer.eval_data)
         progress = Progress(trainer.method, trainer.step, trainer.total_steps, hidden=hidden)
         try:
             while not self._is_done() and not self._stop_signal():
@@ -121,6 +123,7 @@ class Run:
             self.callbacks.fire("on_epoch_end")
         progress.show(record)
         self._report(samples)
+        self.cluster.each(self._check_finite)
 
     def _update(self, batch: Batch, record: dict[str, Any]) -> None:
         trainer, engine = self.trainer, self.trainer.engine
@@ -157,14 +160,14 @@ class Run:
         record |= {name: sum(values) / len(values) for name, values in seen.items()}
         if skipped:
             record["skipped_updates"] = skipped
-            self._report_skipped(record["step"])
+            logger.warning(
+                f"Step {record['step']}: the loss or gradient is not finite, so the update is "
+                "skipped."
+            )
 
-    def _report_skipped(self, step: int) -> None:
-        logger.warning(
-            f"Step {step}: the loss or gradient is not finite, so the update is skipped."
-        )
-        earlier = self.journal.history[1 - _MOST_SKIPPED_STEPS :]
-        if sum("skipped_updates" in one for one in earlier) + 1 >= _MOST_SKIPPED_STEPS:
+    def _check_finite(self) -> None:
+        last = self.journal.history[-_MOST_SKIPPED_STEPS:]
+        if sum("skipped_updates" in one for one in last) == _MOST_SKIPPED_STEPS:
             raise TrainingError(
                 f"The loss or gradient was not finite {_MOST_SKIPPED_STEPS} steps in a row; no "
                 "such update was applied. Lower learning_rate, or check the rewards and any "
@@ -201,6 +204,7 @@ class Run:
 
     def _start(self) -> None:
         trainer, config, cluster = self.trainer, self.config, self.cluster
+        cluster.on_main(lambda: self.folder.check_spares(identity.inputs(trainer)))
         checkpoint = cluster.on_main(
             lambda: self.folder.claim(self.resume, config.overwrite_output_dir)
         )
@@ -224,7 +228,7 @@ class Run:
             trainer.callbacks, model, trainer.processing_class, learner.optimizer, learner.scheduler
         )
         arguments = CallbackArguments(config, str(self.folder.path), trainer.eval_data is not None)
-        self.callbacks = Callbacks(handler, arguments, trainer.state)
+        self.callbacks = Callbacks(handler, arguments, trainer.state, cluster)
         self.journal = Journal(trainer, self.folder, self.callbacks)
         self.callbacks.fire("on_init_end")
         if checkpoint:
@@ -318,7 +322,8 @@ class Run:
             if self.config.load_best_model_at_end and journal.best:
                 final = self._load_best(journal.best) or final
             self.cluster.on_main(lambda: self.folder.mark(self.identity, final.get("step")))
-            trainer.save_model(self.folder.path)
+            trainer.engine.placement.gather()
+            self.cluster.on_main(lambda: trainer.save_here(self.folder.path))
             logger.info(f"Saved to {self.folder.path}.")
         journal.write_report(announce=signal is None)
         self.callbacks.fire("on_train_end")
@@ -329,6 +334,8 @@ class Run:
 
     def _load_best(self, best: dict[str, Any]) -> dict[str, Any] | None:
         folder = self.folder.path / f"checkpoint-{best['step']}"
+        if not folder.exists() and not isinstance(self.resume, bool | None):  # from another run
+            folder = Path(self.resume).expanduser().resolve().parent / folder.name
         try:
             self.cluster.on_main(lambda: read_checkpoint(folder))
         except CheckpointError as error:

@@ -80,6 +80,7 @@ class OfflineTrainer(Trainer):
 
         values = {name: by_row(one) for name, one in self.measure(totals, batch).items()}
         evaluation = Evaluation(values, by_row(self._of_units(self.shares(batch))))
+        evaluation.prompts = {row: data.prompt_key(row[0]) for row in rows}
         evaluation.values |= self.more_values(totals, batch, groups)
         if self.need == "pairs":
             margins = zip(groups[:LOGGED_SAMPLES], values["margin"].values(), strict=False)

@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +23,7 @@ from rlhf.console import logger
 from rlhf.data.dataset import TrainingData
 from rlhf.errors import ConfigError
 from rlhf.models.scorer import PolicyScorer
-from rlhf.rollouts.sampler import Sampler, SamplingSettings
+from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
 from rlhf.runtime import seeds
 from rlhf.runtime.batching import Cursor
 from rlhf.runtime.engine import Objective
@@ -36,6 +37,8 @@ from rlhf.trainers.reward_setup import MetricSetup, RewardSetup
 from rlhf.trainers.sampler_setup import make_sampler
 from rlhf.trainers.world import World
 from rlhf.types import Batch, Group, pad, present
+
+_CHECKED_TOKENS = 16
 
 
 class OnlineTrainer(Trainer):
@@ -301,11 +304,24 @@ class OnlineTrainer(Trainer):
         rows = [(seeds.derive(config.seed, "evaluation", row), row) for row in range(len(data))]
         with collector.synced():
             groups = collector.roll_out(data, rows, config.eval_samples, settings)
+            if config.vllm:
+                self._check_sampler(data[0].prompt_ids)
         evaluation = of_groups(groups, config.accuracy_threshold)
+        evaluation.prompts = {one.source_index: data.prompt_key(one.source_index) for one in groups}
         evaluation.others = collector.logged_metrics() | evaluation.others
         firsts = [replace(one, completions=one.completions[:1]) for one in groups[:LOGGED_SAMPLES]]
         evaluation.samples = self._sample_records(data, firsts)
         return evaluation
+
+    def _check_sampler(self, prompt: list[int]) -> None:
+        """Training compares every rollout with the policy; an evaluation has to ask."""
+        room = min(_CHECKED_TOKENS, (self.max_length or sys.maxsize) - len(prompt))
+        settings = SamplingSettings(frozenset(), self.args.temperature)
+        (sampled,) = self.cluster.on_main(
+            lambda: self.sampler.sample([SampleRequest(prompt, room, 0)], settings)
+        )
+        own = self.engine.score(self.scorer, Batch.of([Group(prompt, [sampled])]))
+        self.watch.see_gap(float((own - pad([sampled.log_probs or []])).abs().mean()))
 
     def _sample_records(self, data: TrainingData, groups: list[Group]) -> list[dict[str, Any]]:
         return [

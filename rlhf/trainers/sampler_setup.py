@@ -39,7 +39,17 @@ def make_sampler(trainer: "OnlineTrainer") -> Sampler:
     if settings is None:
         return BuiltinSampler(policy.transformer, trainer.scorer_of(policy.transformer), limit)
     if settings.url is None:
-        return ColocatedSampler(settings, limit, policy, placement, trainer.max_length)
+        return ColocatedSampler(settings, limit, policy, placement, _longest_row(trainer))
     if is_plain_lora(policy):
         return AdapterSampler(settings, limit, policy, placement, lambda: trainer.output_dir)
     return WeightsSampler(settings, limit, policy, placement)
+
+
+def _longest_row(trainer: "OnlineTrainer") -> int | None:
+    """vLLM sets aside room for a row of this length, and a model's context can be far longer."""
+    datasets = [data for data in (trainer.train_data, trainer.eval_data) if data is not None]
+    if trainer.runner is not None or not datasets:
+        return trainer.max_length
+    longest = max(int(data.prompt_lengths().max()) for data in datasets)
+    longest += max(trainer.args.max_completion_length, 64)
+    return min(longest, trainer.max_length or longest)

@@ -54,16 +54,17 @@ class Watch:
                     "teaches nothing. Check it against the completions in samples.jsonl.",
                 )
 
-    def see_step(self, record: dict[str, Any], batch: Batch, *, is_stale: bool) -> None:
-        if record.get("sampler_gap", 0) > (
-            _LARGEST_STALE_GAP if is_stale else _LARGEST_SAMPLER_GAP
-        ):
+    def see_gap(self, gap: float, *, is_stale: bool = False) -> None:
+        if gap > (_LARGEST_STALE_GAP if is_stale else _LARGEST_SAMPLER_GAP):
             self.warn(
                 "gap",
-                f"The sampler's log-probs differ from the policy's by {record['sampler_gap']:.2f} "
-                "a token, so it may be sampling from stale weights or, with vllm, from another "
-                "model. use_tis=True corrects small gaps.",
+                f"The sampler's log-probs differ from the policy's by {gap:.2f} a token, so it may "
+                "be sampling from stale weights or, with vllm, from another model. use_tis=True "
+                "corrects small gaps.",
             )
+
+    def see_step(self, record: dict[str, Any], batch: Batch, *, is_stale: bool) -> None:
+        self.see_gap(record.get("sampler_gap", 0), is_stale=is_stale)
         if not batch.mask.any():
             self.warn(
                 "untrained",

@@ -61,5 +61,5 @@ def compare_samplers(options: argparse.Namespace) -> None:
         lengths = sample()
         seconds, tokens = time.perf_counter() - started, sum(lengths)
         print(
-            f"| {name} | {seconds:.1f} | {tokens} | {max(lengths)} | {1000 * seconds / tokens:.1f} |"
+            f"| {name} | {seconds:.1f} | {tokens} | {max(lengths)} | {1e3 * seconds / tokens:.1f} |"
         )

@@ -194,3 +194,8 @@ def test_a_skyrl_file_loads_and_lists_what_is_not_used(caplog):
     Path("skyrl.yaml").write_text(SKYRL.replace("use_kl_loss: false", "use_kl_loss: true"))
     with pytest.raises(RLHFError, match="both on"):
         read_run_file("skyrl.yaml")
+
+
+def test_clip_ratio_replaces_both_of_a_presets_bounds():
+    config = METHODS["gspo"].configure({"clip_ratio": 0.2})
+    assert (config.eps_clip_low, config.eps_clip_high) == (0.2, 0.2)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import rlhf
 from rlhf import RLHFError, RLHFOrchestrator
+from rlhf.cli import main
 from rlhf.models import quantized
 from rlhf.types import Batch
 from tests.tiny import (
@@ -21,6 +22,7 @@ from tests.tiny import (
     same_weights,
     small_run,
     weights_of,
+    write_lines,
 )
 
 
@@ -139,3 +141,14 @@ def test_the_router_loss_is_transformers_own_on_each_row(tokens, recompute):
 def test_a_router_loss_without_a_router_is_refused(model_folder):
     with pytest.raises(RLHFError, match="no router logits"):
         RLHFOrchestrator(model_folder).run_sft(PAIRS, {"router_aux_loss_coef": 0.01})
+
+
+def test_a_qlora_adapter_exports_as_the_model_that_was_trained(wide_folder):
+    orchestrator = RLHFOrchestrator(wide_folder, peft_config=lora())
+    orchestrator.run_sft(PAIRS, small_run("sft", load_in_4bit=True, output_dir="run")["config"])
+    rlhf.export_model("run", "merged")
+    merged, ids = AutoModelForCausalLM.from_pretrained("merged"), torch.arange(3, 40)[None]
+    assert not quantized.is_quantized(merged)
+    assert_close(merged(ids).logits, orchestrator.model(ids).logits, atol=1e-3, rtol=1e-3)
+    flags = ["--compare", wide_folder, "--data", write_lines("pairs.jsonl", PAIRS)]
+    assert main(["eval", "--model", "run", "--load-in-4bit", *flags]) == 0

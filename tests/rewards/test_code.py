@@ -179,3 +179,49 @@ def test_puzzles_are_data_and_their_own_reward(task):
 def test_a_misspelt_puzzle_gets_the_nearest_name():
     with pytest.raises(RLHFError, match="Did you mean 'sudoku'"):
         Puzzles("soduku")
+
+
+CASE = """import unittest
+class Adding(unittest.TestCase):
+    def test_it(self):
+        self.assertEqual(add(1, 2), 3)
+"""
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "import random\nrandom.seed(0)\ndef test_add():\n    assert add(1, 2) == 3",
+        CASE,
+        CASE + "unittest.main(exit=False)",
+        CASE + "if __name__ == '__main__':\n    unittest.main()",
+        "assert abs(add(1, 2) - 3) < 1e-6",
+    ],
+)
+def test_tests_in_any_style_tell_right_from_wrong(tests):
+    reward = CodeReward(allow_unsandboxed=True, timeout=20)
+    wrong = "def add(a, b):\n    return 0\ndef abs(x):\n    return 0"
+    assert (reward(ADD, tests), reward(wrong, tests)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "tests",
+    ["DATA = dict(a=1)\ndef check(f):\n    assert f(1, 2) == 3", {"inputs": [1], "outputs": []}],
+)
+def test_tests_that_would_not_run_are_refused(tests):
+    with pytest.raises(RLHFError, match=r"cannot fail|as many"):
+        CodeReward(allow_unsandboxed=True)(ADD, tests)
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        "1. Write it:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
+        "```python\ndef plus(a, b):\n    return a + b\n1 / 0\n```\n```python\ndef add(a, b):\n"
+        "    return plus(a, b)\n```",
+        f"```python\n{ADD}```\n```python\ndef test():\n    assert add(1, 1) == 2\n```",
+        f"{ADD}```\nThat adds them.",
+    ],
+)
+def test_code_is_found_however_it_is_laid_out(completion):
+    assert CodeReward(allow_unsandboxed=True, timeout=20)(completion, ASSERTIONS) == 1

@@ -23,6 +23,11 @@ RIGHT = [
     ("About 50%.", 50),
     ("They earn 2 million.", 2_000_000),
     ("007", 7),
+    ("#### 1. **Add** them\n#### 2) Do the sum\n#### A. Sum\nIt is \\boxed{18}", 18),
+    ("<answer>The answer is 18</answer>", 18),
+    ("#### 18 (dollars)", 18),
+    ("It is 18!", 18),
+    ("0.333333", "1/3"),
     ("0", 0),
     (r"\boxed{0.5}", r"\frac{1}{2}"),
     (r"Thus $x = \dfrac{2}{4}$.", r"Halve it to get $\boxed{\frac12}$."),
@@ -53,6 +58,12 @@ WRONG = [
     (r"\boxed{2\pi}", 2),
     (r"\boxed{2x}", 2),
     ("1/0", 1),
+    ("17? 19? 20? 18?", 18),
+    ("17. 19. 20. 18.", 18),
+    ("It could be 17 apples or 19 apples or 18 apples", 18),
+    *((f"The answer is {one}", 2) for one in ("sqrt(2)", "√2", "2π", "2x", "\u20132", "x > 2")),
+    (r"\boxed{5!}", 5),
+    (r"\boxed{0.0000012}", "0.0000014"),
     ("9^9^9^9", 9),
     ("9" * 100_000, 9),
 ]
@@ -68,7 +79,20 @@ def test_wrong(completion, gold):
     assert math_reward(completion, gold) == 0
 
 
-@pytest.mark.parametrize("gold", [None, "", "no idea", "Paris", float("nan"), r"\frac{", {"a": 1}])
+@pytest.mark.parametrize(
+    "gold",
+    [
+        None,
+        "",
+        "no idea",
+        "Paris",
+        "no solution for x > 2",
+        "x = 2 and y = 3",
+        float("nan"),
+        r"\frac{",
+        {"a": 1},
+    ],
+)
 def test_a_gold_answer_that_cannot_be_read_gives_none(gold):
     assert math_reward(rf"\boxed{{{gold}}}", gold) is None
 

@@ -230,3 +230,19 @@ def test_a_hundred_syncs_leave_a_bfloat16_base_bit_identical(server):
         for _ in range(100):
             trainer.sampler.sync()
     assert all(torch.equal(one, old) for one, old in before.items())
+
+
+def test_a_final_failure_ends_the_queued_requests_too(server):
+    server.faults = [(503, "busy")] * 100
+    with pytest.raises(RLHFError, match="busy"):
+        train(server, vllm={"retry_seconds": 0}, sampler_batch_size=1)
+    assert len(server.faults) == 99
+
+
+@pytest.mark.parametrize("is_other_model", [False, True])
+def test_an_evaluation_notices_a_server_with_another_model(server, caplog, is_other_model):
+    server.ignores_adapters = is_other_model
+    orchestrator = RLHFOrchestrator(server.folder, peft_config=lora(init_lora_weights=False))
+    config = {"vllm": {"url": server.url}, "max_completion_length": 2}
+    orchestrator.evaluate(PROMPTS, lambda completion: 1, config=config)
+    assert ("from another model" in caplog.text) == is_other_model

@@ -107,7 +107,7 @@ def test_evaluation_counts_each_row_once(two):
     assert [outcomes(two, rank)["evaluation"]["eval_reward"] for rank in (0, 1)] == [4.0, 4.0]
 
 
-@pytest.mark.parametrize("case", ["reward raises", "loss raises"])
+@pytest.mark.parametrize("case", ["reward raises", "loss raises", "callback raises"])
 def test_a_failure_on_one_process_saves_and_fails_on_both(two, case):
     assert all("only here" in outcomes(two, rank)[case] for rank in (0, 1))
     assert (two / case / "checkpoint-1").is_dir()

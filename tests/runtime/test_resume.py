@@ -277,7 +277,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_three_in_a_row_stop_the_run(ca
         trainer.train()
     assert same_weights(seen[0], seen[1]) and not same_weights(seen[1], seen[2])
     assert same_weights(
-        weights_of(AutoModelForCausalLM.from_pretrained("run/checkpoint-5")), seen[2]
+        weights_of(AutoModelForCausalLM.from_pretrained("run/checkpoint-6")), seen[2]
     )
     assert read_lines("run/metrics.jsonl")[1]["loss"] is None and "Step 2: the loss" in caplog.text
 

@@ -47,6 +47,12 @@ class FailsFromNowOn(TrainerCallback):
         failing.add(True)
 
 
+class Raises(TrainerCallback):
+    def on_step_end(self, *_, **__):
+        if IS_LAST:
+            raise ValueError("only here")
+
+
 class Shares(TrainerCallback):
     """How much of the weights, gradients and optimizer state this process holds."""
 
@@ -122,12 +128,18 @@ def run_cases(folder, shared):
     served = rlhf.RLHFOrchestrator(MODEL_FOLDER, peft_config=tiny.lora())
     train("server", "grpo", trained=served, vllm=settings)
 
+    trainer = rlhf.DPOTrainer(MODEL_FOLDER, args=shared)
+    trainer.evaluate(tiny.PAIRS)
+    if not RANK:  # as many scripts write it
+        trainer.save_model(folder / "saved")
+
     values = [{"prompt": "x" * (1 + value), "value": value} for value in range(9)]
     outcomes["evaluation"] = orchestrator().evaluate(
         values, lambda completion, value: value, config={"max_completion_length": 2} | shared
     )
     for name, arguments in {
         "reward raises": {"reward_fn": raises_on_the_second},
+        "callback raises": {"callbacks": [Raises()]},
         "loss raises": {"method": "mine", "callbacks": [FailsFromNowOn()]},
     }.items():
         try:

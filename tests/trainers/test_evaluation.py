@@ -12,6 +12,7 @@ import rlhf
 from rlhf import RLHFError, RLHFOrchestrator
 from rlhf.cli import main
 from rlhf.runtime.progress import Progress
+from rlhf.trainers.evaluation import Evaluation
 from tests.tiny import (
     EOS,
     OFFLINE,
@@ -36,7 +37,7 @@ def test_accuracy_pass_at_k_and_a_metric_hook_by_hand(model_folder):
     def size(completion_ids, completion):
         return len(completion_ids)
 
-    rows = [{"prompt": "Go", "wanted": wanted} for wanted in (10, 11, 14)]  # 0, 1 and 4 right
+    rows = [{"prompt": f"Go {wanted}", "wanted": wanted} for wanted in (10, 11, 14)]  # 0, 1 and 4 right
     trainer = rlhf.GRPOTrainer(model_folder, right, metric_funcs=size, args={"eval_samples": 4})
     trainer.sampler = FixedSampler([[10, EOS], [11, EOS], [12, EOS], [13, 5, EOS]])
     found = trainer.evaluate(rows)
@@ -117,7 +118,7 @@ def test_bad_evaluation_settings(model_folder, arguments, changes, message):
         )
 
 
-def peaking_run(model_folder, callbacks=None, **changes):
+def peaking_run(model_folder, callbacks=None, resume=True, **changes):
     def quality(completion, trainer_state):
         return -abs(trainer_state.global_step - 2)
 
@@ -128,7 +129,7 @@ def peaking_run(model_folder, callbacks=None, **changes):
         eval_data=PROMPTS,
         metric_fn=quality,
         callbacks=callbacks,
-        resume_from_checkpoint=True,
+        resume_from_checkpoint=resume,
     )
 
 
@@ -247,3 +248,29 @@ def test_a_comparison_pairs_the_rows_that_both_models_could_read(model_folder, c
     flags = ["--compare", "short", "--data", write_lines("pairs.jsonl", PAIRS)]
     ours, short, gain = printed(capsys, "--model", model_folder, *flags)[0]["margin"]
     assert ours != short and gain == pytest.approx(0, abs=1e-4)
+
+
+def test_repeating_rows_narrows_no_interval(model_folder):
+    once, often = (
+        RLHFOrchestrator(model_folder).evaluate(PAIRS * times, method="simpo") for times in (1, 20)
+    )
+    assert often == pytest.approx(once, abs=1e-4)
+    untrained = RLHFOrchestrator(model_folder).evaluate(PAIRS, method="dpo")
+    assert untrained["eval_margin_high"] == pytest.approx(0, abs=1e-4)
+
+
+def test_equal_gains_on_two_prompts_prove_nothing():
+    better, worse = (Evaluation({"accuracy": {0: one, 1: one}}) for one in (1, 0))
+    assert better.gain_over(worse, "accuracy") == (1, -0.5, 1)
+
+
+def test_a_resume_cannot_swap_the_held_out_data_and_finds_the_best_in_another_folder(model_folder):
+    peaking_run(model_folder, max_steps=4)
+    with pytest.raises(RLHFError, match=r"the evaluation .* has changed"):
+        peaking_run(model_folder, eval_samples=2)
+    with pytest.raises(RLHFError, match="is not evaluated"):
+        peaking_run(model_folder, metric_for_best_model="qualty")
+    result = peaking_run(
+        model_folder, resume="run/checkpoint-4", output_dir="other", load_best_model_at_end=True
+    )
+    assert result.metrics["step"] == 2
