@@ -138,6 +138,7 @@ def test_callbacks_and_tensorboard_get_transformers_events(model_folder):
         ("evaluate", 0),
         ("log", 2),
         ("evaluate", 3),
+        ("save", 3),  # the best so far
         ("log", 4),
         ("save", 4),
         ("evaluate", 5),

@@ -77,6 +77,7 @@ _WINDOWS = {
 ARCHITECTURES = {
     "llama": ("LlamaConfig", _DECODER),
     "qwen3": ("Qwen3Config", {**_DECODER, "head_dim": 8}),
+    "qwen2": ("Qwen2Config", {**_DECODER, **_WINDOWS, "use_sliding_window": True}),
     "gpt2": ("GPT2Config", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512}),
     "mistral": ("MistralConfig", {**_DECODER, "sliding_window": 5}),
     "gemma2": (

@@ -5,6 +5,7 @@ the model still works with `generate`.
 """
 
 import sys
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,11 +20,14 @@ _PREFIX = "rlhf_"
 _UNSUPPORTED_INPUTS = ("s_aux", "position_bias", "alibi")
 
 
+@dataclass
 class Kernel:
     """One layer's way of turning queries, keys and values into an output."""
 
-    def __init__(self, scaling: float | None, softcap: float | None, window: int | None) -> None:
-        self.scaling, self.softcap, self.window = scaling, softcap, window
+    layer: int
+    scaling: float | None
+    softcap: float | None
+    window: int | None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         """`bias` is added to the scores; None means causal."""
@@ -35,11 +39,17 @@ class Kernel:
             return scaled_dot_product_attention(
                 query, key, value, bias, is_causal=bias is None, scale=self.scaling, enable_gqa=True
             )
-        scores = query @ key.transpose(-1, -2) * (self.scaling or query.shape[-1] ** -0.5)
+        scores = query @ key.mT
         if bias is None:
             bias = torch.full_like(scores[0, 0], -torch.inf).triu(1)
-        scores = self.softcap * torch.tanh(scores / self.softcap) + bias
-        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        return self.weights(scores, query, bias) @ value
+
+    def weights(self, products: Tensor, query: Tensor, bias: Tensor) -> Tensor:
+        """From the products of queries and keys to each key's share."""
+        scores = products * (self.scaling or query.shape[-1] ** -0.5)
+        if self.softcap:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        return (scores + bias).softmax(-1, dtype=torch.float32).to(query.dtype)
 
 
 class Layout(Protocol):
@@ -83,7 +93,10 @@ def _attention(
     for name in _UNSUPPORTED_INPUTS:
         if options.get(name) is not None:
             raise NotImplementedError(f"its attention takes {name}")
-    kernel = Kernel(options.get("scaling"), options.get("softcap"), options.get("sliding_window"))
+    kernel = Kernel(
+        getattr(module, "layer_idx", id(module)),
+        *map(options.get, ("scaling", "softcap", "sliding_window")),
+    )
     # Under autocast, rotary embeddings leave queries and keys in float32.
     output = rlhf_layout.attend(kernel, query.to(value.dtype), key.to(value.dtype), value)
     return output.transpose(1, 2).contiguous(), None

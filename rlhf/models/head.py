@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_CHUNK_ELEMENTS = {"cpu": 2**23}
+_CHUNK_ELEMENTS = {"cpu": 2**22}  # larger ones are mapped afresh by malloc each time
 _DEFAULT_CHUNK_ELEMENTS = 2**26
 
 
@@ -36,7 +36,7 @@ class Head(nn.Module):
         score = partial(self._score_chunk, temperature=temperature, with_entropy=with_entropy)
         is_frozen = not any(parameter.requires_grad for parameter in self.parameters())
         if hidden.requires_grad and is_frozen and not with_entropy:
-            score = partial(_linearized, score)
+            score = partial(self._score_with_slope, temperature=temperature)
         elif torch.is_grad_enabled():
             score = partial(checkpoint, score, use_reentrant=False)
         elements = _CHUNK_ELEMENTS.get(hidden.device.type, _DEFAULT_CHUNK_ELEMENTS)
@@ -51,18 +51,20 @@ class Head(nn.Module):
         chosen = log_probs.gather(1, targets[:, None])
         return torch.cat([chosen, entropy(log_probs)[:, None]], dim=1) if with_entropy else chosen
 
+    def _score_with_slope(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """The same value and gradient, with the slope taken now, so that backward needs no logits.
+
+        It is exact because each token's score depends on its own hidden state alone.
+        """
+        leaf, targets = hidden.detach().requires_grad_(), targets[:, None]
+        logits = self(leaf) if temperature == 1 else self(leaf) / temperature
+        log_probs = logits.detach().log_softmax(-1)
+        value = log_probs.gather(1, targets)
+        excess = log_probs.exp_().scatter_(1, targets, value.expm1())  # minus d value / d logits
+        (slope,) = torch.autograd.grad(logits, leaf, excess)
+        return value - ((hidden - hidden.detach()) * slope).sum(-1, keepdim=True)
+
 
 def entropy(log_probs: Tensor) -> Tensor:
     # The floor keeps a logit of -inf from making 0 * inf.
     return -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(-1)
-
-
-def _linearized(score: Any, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The same value and gradient, with the slope taken now, so that backward needs no logits.
-
-    It is exact because each token's score depends on its own hidden state alone.
-    """
-    leaf = hidden.detach().requires_grad_()
-    value = score(leaf, targets)
-    (slope,) = torch.autograd.grad(value.sum(), leaf)
-    return value.detach() + ((hidden - hidden.detach()) * slope).sum(-1, keepdim=True)

@@ -29,10 +29,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 class _WatchedRow(PackedRow):
-    windows: tuple[int | None, ...] = ()
+    kernels: tuple[attention.Kernel, ...] = ()
 
     def attend(self, kernel: attention.Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.windows += (kernel.window,)
+        self.kernels += (kernel,)
         return super().attend(kernel, query, key, value)
 
 
@@ -95,13 +95,14 @@ def _check_packing(
     hidden = attention.run_with_layout(
         model.base_model, row.ids, row.positions, row
     ).last_hidden_state[0]
-    if len(row.windows) != config.num_hidden_layers:
+    layers = [kernel.layer for kernel in row.kernels]
+    if not len(layers) == len(set(layers)) == config.num_hidden_layers:
         raise NotImplementedError("not every layer uses the replaced attention")
     # A short probe never reaches the edge of a window, so check that we were told of it.
     has_window = "sliding_attention" in layer_types or (
         not layer_types and getattr(config, "sliding_window", None)
     )
-    if has_window and not any(row.windows):
+    if has_window and not any(kernel.window for kernel in row.kernels):
         raise NotImplementedError("its sliding window exists only in its mask")
     if not _close(hidden[torch.cat(row.paths)], expected, dtype):
         raise NotImplementedError("a packed row did not match its own forward pass")

@@ -14,7 +14,7 @@ from rlhf.algorithms.router import balance_loss
 from rlhf.errors import ModelError
 from rlhf.models.attention import run_with_layout
 from rlhf.models.head import Head
-from rlhf.models.packing import PackedRow
+from rlhf.models.packing import PackedRow, Trunk
 from rlhf.models.patching import replaced_forwards
 from rlhf.models.probe import Plan, autocast
 from rlhf.models.products import training_products
@@ -32,6 +32,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.body, self.plan = body, plan
         self._with_router = False
+        self._trunk: Trunk | None = None
 
     @property
     def device(self) -> torch.device:
@@ -54,6 +55,21 @@ class Scorer(nn.Module):
         with replaced_forwards(forwards):
             yield
 
+    @contextmanager
+    def sharing(self, beginning: list[int]) -> Iterator[None]:
+        """For passes whose rows all start with these unscored tokens, which are then run once."""
+        if not beginning:
+            yield
+            return
+        with autocast(self.device, self.plan.dtype):
+            trunk = self._trunk = Trunk(self.body, beginning, self.device)
+        try:
+            yield
+            trunk.backward()
+        finally:
+            self._trunk = None
+            trunk.release()
+
     def states(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """[scored tokens, width], in the order of `batch.mask`; and each row's router loss."""
         sequences, places = [], []
@@ -66,7 +82,7 @@ class Scorer(nn.Module):
             places.append(scored + len(prompt) - 1)
         options = {"output_router_logits": True} if self._with_router else {}
         if self.plan.packed:
-            row = PackedRow(sequences, self.device)
+            row = PackedRow(sequences, self.device, self._trunk)
             output = run_with_layout(self.body, row.ids, row.positions, row, **options)
             paths = row.paths
         else:

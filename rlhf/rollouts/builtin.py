@@ -16,9 +16,10 @@ from rlhf.models.scorer import PolicyScorer
 from rlhf.rollouts.choosing import Row, extend
 from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
 from rlhf.runtime import memory
-from rlhf.types import Completion
+from rlhf.types import Completion, shared_length
 
 _PREFILL_TOKENS = 2048  # in one pass, which bounds the memory that a prefill takes
+_SHORTEST_TRUNK = 96  # below this, a copy a row is cheaper than attending in two parts
 
 
 class BuiltinSampler(Sampler):
@@ -53,7 +54,7 @@ class BuiltinSampler(Sampler):
 
     def _decode(self, queue: deque[list[Row]], settings: SamplingSettings) -> None:
         live: list[Row] = []
-        with decoding(self.scorer) as decoder:
+        with decoding(self.scorer, _common_beginning(queue)) as decoder:
             while live or queue:
                 logits = [decoder.step([row.ids[-1] for row in live])] if live else []
                 # A prefill is a whole pass, so wait until it can bring in several rows.
@@ -61,7 +62,7 @@ class BuiltinSampler(Sampler):
                     while joining := _take(queue, self.batch_size - len(live)):
                         logits.append(decoder.admit([row.request.prompt_ids for row in joining]))
                         live += joining
-                extend(live, torch.cat(logits), settings)
+                extend(live, torch.cat(logits) if logits[1:] else logits[0], settings)
                 live = [live[place] for place in decoder.drop([row.is_finished for row in live])]
 
     def _generate(self, queue: deque[list[Row]], settings: SamplingSettings) -> None:
@@ -97,6 +98,12 @@ class BuiltinSampler(Sampler):
             logits_processor=[choose],
             stopping_criteria=[all_finished],
         )
+
+
+def _common_beginning(queue: deque[list[Row]]) -> list[int]:
+    prompts = [row.request.prompt_ids for group in queue for row in group]
+    length = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+    return prompts[0][:length] if length >= _SHORTEST_TRUNK and len(prompts) > 1 else []
 
 
 def _take(queue: deque[list[Row]], room: int) -> list[Row]:

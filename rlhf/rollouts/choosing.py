@@ -1,5 +1,6 @@
 """Choosing each row's next token from its logits."""
 
+import math
 import random
 from collections.abc import Sequence
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import TrainingError
-from rlhf.models.head import entropy
 from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
 from rlhf.types import Completion
 
@@ -38,26 +38,30 @@ class Row:
 
 def extend(rows: Sequence[Row], logits: Tensor, settings: SamplingSettings) -> None:
     """Add one token to each row."""
-    log_probs = (logits.float() / (settings.temperature or 1.0)).log_softmax(-1)
-    entropies = entropy(log_probs)
-    if not entropies.isfinite().all():
-        raise TrainingError(
-            "The model's logits are not finite, so nothing can be sampled. If it has been "
-            "training, resume from a checkpoint with a lower learning_rate."
-        )
+    logits = logits.float()
+    if settings.temperature not in (0, 1):
+        logits = logits / settings.temperature
+    log_probs = logits.log_softmax(-1)
+    probabilities = log_probs.exp()
     if settings.temperature == 0:
         tokens = log_probs.argmax(-1, keepdim=True)
     else:
         lots = torch.tensor([[row.lots.random()] for row in rows], device=logits.device)
-        tokens = _draw(log_probs.exp(), lots, settings)
+        tokens = _draw(probabilities, lots, settings)
     chosen = log_probs.gather(1, tokens)
-    for row, token, log_prob, uncertainty in zip(
-        rows, tokens[:, 0].tolist(), chosen[:, 0].tolist(), entropies.tolist(), strict=True
-    ):
-        row.ids.append(token)
+    # The floor keeps a logit of -inf from making 0 * inf.
+    entropies = -probabilities.mul_(log_probs.clamp_(min=-1e4)).sum(-1, keepdim=True)
+    outcomes = torch.cat([tokens, chosen, entropies], 1).tolist()  # one wait for the device
+    for row, (token, log_prob, uncertainty) in zip(rows, outcomes, strict=True):
+        if not math.isfinite(uncertainty):
+            raise TrainingError(
+                "The model's logits are not finite, so nothing can be sampled. If it has been "
+                "training, resume from a checkpoint with a lower learning_rate."
+            )
+        row.ids.append(int(token))
         row.log_probs.append(log_prob)
         row.total_entropy += uncertainty
-        row.has_stopped = token in settings.stop_ids
+        row.has_stopped = row.ids[-1] in settings.stop_ids
 
 
 def _draw(probabilities: Tensor, lots: Tensor, settings: SamplingSettings) -> Tensor:
@@ -67,12 +71,12 @@ def _draw(probabilities: Tensor, lots: Tensor, settings: SamplingSettings) -> Te
         size = probabilities.shape[1]
         probabilities, order = probabilities.topk(min(settings.top_k or size, size))
         ahead = probabilities.cumsum(-1) - probabilities
-        probabilities = probabilities * (
-            ahead < settings.top_p * probabilities.sum(-1, keepdim=True)
-        )
+        kept = ahead < settings.top_p * probabilities.sum(-1, keepdim=True)
+        probabilities = probabilities * kept
     cumulative = probabilities.cumsum(-1)
     total = cumulative[:, -1:]
     # Strictly below the total, so that rounding cannot land past the last possible token.
     point = torch.minimum(lots * total, total.nextafter(torch.zeros_like(total)))
     tokens = torch.searchsorted(cumulative, point, right=True)
+    tokens.clamp_(max=cumulative.shape[1] - 1)  # NaN is past the end, and is reported later
     return tokens if order is None else order.gather(1, tokens)

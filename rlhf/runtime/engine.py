@@ -14,7 +14,7 @@ from rlhf.console import logger
 from rlhf.errors import TrainingError
 from rlhf.models.scorer import Scorer
 from rlhf.runtime import memory, sharding
-from rlhf.runtime.batching import plan_passes
+from rlhf.runtime.batching import Planner
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.distributed import Cluster
 from rlhf.runtime.learner import Learner, Placement
@@ -56,10 +56,13 @@ class Engine:
 
         def run() -> dict[int, Tensor]:
             found: dict[int, Tensor] = {}
+
+            def run_pass(rows: list[int]) -> None:
+                values = scorer(batch[rows] if rows else _FILLER).main.cpu()
+                found.update({row: one.clone() for row, one in zip(rows, values, strict=False)})
+
             with self.clock("score"), scorer.running():
-                for rows in self._passes(scorer, batch, units, _INFERENCE_FACTOR):
-                    values = scorer(batch[rows] if rows else _FILLER).main.cpu()
-                    found |= {row: one.clone() for row, one in zip(rows, values, strict=False)}
+                self._run_passes(scorer, batch, units, run_pass)
             return found
 
         result = torch.zeros(batch.mask.shape)
@@ -74,26 +77,35 @@ class Engine:
         needed = None if learner.router_coef else objective.needed
         units = self._my_units(batch, needed or [True] * len(batch), objective.keep_groups)
 
+        totals: dict[str, Any] = defaultdict(float)
+        failures: list[Exception] = []
+
+        def run_pass(rows: list[int]) -> None:
+            scores = scorer(part := batch[rows] if rows else _FILLER)
+            loss = Loss(scores.main.sum() * 0)
+            try:
+                if rows and not failures:
+                    loss = _loss(objective, part.to(scorer.device), scores, learner)
+            except Exception as error:
+                if not self.placement.is_sharded:
+                    raise
+                failures.append(error)  # the others are waiting for our part of their passes
+            loss.value.backward()
+            for name, value in {"loss": loss.value, **loss.metrics}.items():
+                totals[name] += value.detach().double()
+
         def run() -> Metrics | Exception:
             learner.optimizer.zero_grad()
-            totals: dict[str, Any] = defaultdict(float, loss=0.0)
-            failure = None
+            totals.clear()
             recompute = self.config.gradient_checkpointing or self.cluster.wants_recompute
-            with torch.enable_grad(), scorer.running(recompute, bool(learner.router_coef)):
-                for rows in self._passes(scorer, batch, units):
-                    scores = scorer(part := batch[rows] if rows else _FILLER)
-                    loss = Loss(scores.main.sum() * 0)
-                    try:
-                        if rows and failure is None:
-                            loss = _loss(objective, part.to(scorer.device), scores, learner)
-                    except Exception as error:
-                        if not self.placement.is_sharded:
-                            raise
-                        failure = error  # the others are waiting for our part of their passes
-                    loss.value.backward()
-                    for name, value in {"loss": loss.value, **loss.metrics}.items():
-                        totals[name] += value.detach().double()
-            return failure or {name: float(value) for name, value in totals.items()}
+            with_router = bool(learner.router_coef)
+            with torch.enable_grad(), scorer.running(recompute, with_router):
+                self._run_passes(scorer, batch, units, run_pass, needs_whole_rows=with_router)
+            return (
+                failures[0]
+                if failures
+                else {"loss": 0.0} | {k: float(v) for k, v in totals.items()}
+            )
 
         shares = self._each(run)
         for parameter in learner.parameters.values():
@@ -134,14 +146,30 @@ class Engine:
         mine = [groups[number] for number in self.cluster.share_out(costs)[self.cluster.rank]]
         return mine if keep_groups else [[row] for group in mine for row in group]
 
-    def _passes(
-        self, scorer: Scorer, batch: Batch, units: list[list[int]], factor: int = 1
-    ) -> list[list[int]]:
-        """Sharded processes lend each other weights, so all make as many passes, some empty."""
-        passes = plan_passes(batch, units, self.pass_tokens * factor, packed=scorer.plan.packed)
-        if self.placement.is_sharded:
+    def _run_passes(
+        self,
+        scorer: Scorer,
+        batch: Batch,
+        units: list[list[int]],
+        run_pass: Callable[[list[int]], None],
+        *,
+        needs_whole_rows: bool = False,
+    ) -> None:
+        budget = self.pass_tokens * (1 if torch.is_grad_enabled() else _INFERENCE_FACTOR)
+        planner, is_sharded = (
+            Planner(batch, budget, packed=scorer.plan.packed),
+            self.placement.is_sharded,
+        )
+        stages = (
+            [planner.plain(units)] if is_sharded or needs_whole_rows else planner.cheapest(units)
+        )
+        if is_sharded:  # processes lend each other weights, so all make as many passes, some empty
+            passes = stages[0].passes
             passes += [[]] * (max(self.cluster.each(lambda: len(passes))) - len(passes))
-        return passes
+        for stage in stages:
+            with scorer.sharing(stage.beginning):
+                for rows in stage.passes:
+                    run_pass(rows)
 
     def _each(self, run: Callable[[], Result | Exception]) -> list[Result]:
         memory.trim_heap()

@@ -8,10 +8,15 @@ from peft import get_peft_model
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlhf import SFTConfig
+from rlhf.models import flex
 from rlhf.models.packing import PackedRow
 from rlhf.models.probe import probe
 from rlhf.models.scorer import PolicyScorer
-from rlhf.types import Batch, Completion, Group, pad
+from rlhf.runtime.distributed import Cluster
+from rlhf.runtime.engine import Engine, Objective
+from rlhf.runtime.learner import Learner
+from rlhf.types import Batch, Completion, Group, Loss, pad
 from tests.tiny import ARCHITECTURES, UNPACKABLE, lora, make_model, plain_log_probs
 
 
@@ -211,3 +216,83 @@ def test_no_tokens_by_vocabulary_tensor_exists_or_is_kept(frozen_head):
     if not frozen_head:  # a frozen head's chunks are saved only until their slope is taken
         assert sum(kept.values()) < tokens * vocabulary / 30
     assert model.model.norm.weight.grad.any()
+
+
+def few_shot_batch():
+    """One preamble, and groups whose rows start scoring at different places."""
+    lots = torch.Generator().manual_seed(1)
+
+    def ids(count):
+        return torch.randint(3, 200, (count,), generator=lots).tolist()
+
+    preamble, late = ids(60), Completion(ids(9), [False] * 4 + [True] * 5)
+    groups = [
+        Group(preamble + ids(n), [Completion(ids(8 + k)) for k in range(3)]) for n in (0, 4, 7)
+    ]
+    return Batch.of([*groups, Group(preamble, [late])])
+
+
+def long_prompts_batch():
+    batch = few_shot_batch()
+    batch.prompts = [
+        [3 + group, *one] for group, one in zip(batch.index.tolist(), batch.prompts, strict=True)
+    ]
+    return batch
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "mistral", "mixtral"])
+@pytest.mark.parametrize(("recompute", "with_lora"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(("make_batch", "prompts"), [(few_shot_batch, 1), (long_prompts_batch, 4)])
+def test_a_beginning_that_spans_passes_is_run_once_with_the_plain_gradient(
+    architecture, recompute, with_lora, make_batch, prompts
+):
+    model, batch = make_model(architecture), make_batch()
+    if with_lora:
+        targets = ["c_proj"] if architecture == "gpt2" else ["v_proj"]
+        model = get_peft_model(model, lora(init_lora_weights=False, target_modules=targets))
+        model = model.get_base_model().eval()
+    plain, weights = copy.deepcopy(model), torch.randn(batch.mask.shape)
+    config = SFTConfig(max_tokens_per_pass=20, gradient_checkpointing=recompute)
+    engine, scorer = Engine(Cluster(), config), PolicyScorer(model, probe(model, torch.float32))
+    run = []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: run.append(ids[0].numel())
+    )
+    batch.weights = weights
+    objective = Objective(
+        "policy", batch, lambda part, scores: Loss((scores.main * part.weights).sum())
+    )
+    engine.accumulate(Learner(scorer, engine.placement, config, 0.0, 1), objective)
+    assert 60 * prompts < sum(run) < 60 * prompts + 140  # unshared, it would be over 700
+
+    expected = padded_log_probs(plain, batch)
+    (expected * weights).sum().backward()
+    assert_close(engine.score(scorer, batch), expected, atol=1e-4, rtol=1e-4)
+    pairs = [
+        pair
+        for pair in zip(model.parameters(), plain.parameters(), strict=True)
+        if pair[0].requires_grad
+    ]
+    scale = max(theirs.grad.abs().max() for _, theirs in pairs)
+    for ours, theirs in pairs:
+        assert_close(ours.grad, theirs.grad, atol=1e-4 * scale, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+@pytest.mark.parametrize("trunk", [0, 3])
+def test_one_flex_attention_call_gives_the_plain_log_probs(
+    architecture, trunk, monkeypatch, caplog
+):
+    """On a CPU FlexAttention has no backward, so with gradients its trial must fail safely."""
+    model, batch = make_model(architecture), random_batch()
+    batch.prompts = [[7, 8, 9, *prompt] for prompt in batch.prompts]
+    scorer = PolicyScorer(model, probe(model, torch.float32))
+    monkeypatch.setattr(flex, "DEVICES", ("cpu",))
+    flex._passes_trial.cache_clear()
+    with monkeypatch.context() as patch, torch.no_grad(), scorer.sharing([7, 8, 9][:trunk]):
+        patch.delattr(PackedRow, "_attend_by_block")
+        found = scorer(batch).log_probs
+    assert_close(found, padded_log_probs(model, batch), atol=1e-4, rtol=1e-4)
+    assert_same_as_plain(make_model(architecture))
+    assert "FlexAttention is not used" in caplog.text

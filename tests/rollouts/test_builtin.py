@@ -1,18 +1,21 @@
 import copy
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from peft import get_peft_model
 from torch.testing import assert_close
 
+from rlhf.models import graphs
+from rlhf.models.fused import fused_layers
 from rlhf.models.probe import probe
 from rlhf.models.scorer import PolicyScorer
 from rlhf.rollouts.builtin import BuiltinSampler
 from rlhf.rollouts.choosing import Row, extend
 from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
 from rlhf.types import Batch, Group, pad
-from tests.tiny import ARCHITECTURES, lora, make_model, same_weights, weights_of
+from tests.tiny import ARCHITECTURES, lora, make_model, plain_log_probs, same_weights, weights_of
 
 PROMPTS = [[5, 6, 7], [5, 6, 7], [9], [5, 6, 8, 9, 10, 11, 12, 13, 14], [20, 21], [20, 21], [30]]
 NO_STOP = frozenset()
@@ -162,3 +165,78 @@ def test_a_prompt_is_computed_once_and_finished_rows_not_at_all():
     found = sampler.sample(requests, SamplingSettings(frozenset(range(30))))
     assert len({len(one.ids) for one in found}) > 2
     assert sum(counted) == 20 + sum(len(one.ids) - 1 for one in found)
+
+
+def assert_plain_log_probs(model, requests, found):
+    for request, one in zip(requests, found, strict=True):
+        with torch.no_grad():
+            expected = plain_log_probs(model, request.prompt_ids, one.ids)
+        assert_close(torch.tensor(one.log_probs), expected, atol=2e-4, rtol=0)
+
+
+def with_preamble(limit):
+    return [
+        replace(one, prompt_ids=[*range(100, 220), *one.prompt_ids]) for one in requests_of(limit)
+    ]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma2"])
+def test_a_shared_preamble_is_run_and_held_once(architecture):
+    model = make_model(architecture)
+    plain, sampler, run = copy.deepcopy(model), sampler_of(model, batch_size=3), []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: run.append(ids[0].numel())
+    )
+    found = sampler.sample(with_preamble(75), SamplingSettings(NO_STOP))
+    assert sum(run) - sum(len(one.ids) for one in found) < 120 + 20
+    assert_plain_log_probs(plain, with_preamble(75), found)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 16}),
+        ("mistral", {}),
+    ],
+    ids=str,
+)
+def test_fused_layers_give_the_models_own_log_probs(architecture, changes):
+    model = make_model(architecture, **changes)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    adapter = lora(init_lora_weights=False, target_modules=["q_proj", "up_proj", "down_proj"])
+    model = get_peft_model(model, adapter).get_base_model().eval()
+    with torch.no_grad():
+        assert len(fused_layers(model, torch.float32)) == (0 if "hidden_act" in changes else 2)
+    found = sampler_of(model).sample(requests_of(), SamplingSettings(NO_STOP))
+    assert_plain_log_probs(model, requests_of(), found)
+
+
+@pytest.mark.parametrize("requests", [requests_of(90), with_preamble(90)], ids=["bare", "preamble"])
+@pytest.mark.parametrize("is_faithful", [True, False])
+def test_replayed_steps_equal_plain_ones_or_are_refused(requests, is_faithful, monkeypatch, caplog):
+    """A stand-in for a CUDA graph, which like one holds on to the tensors it was recorded with."""
+    replays = []
+
+    def record(step, inputs):
+        decoder = copy.copy(step.func.__self__)
+        decoder._cache = copy.copy(decoder._cache)
+        decoder._cache.layers = {key: list(one) for key, one in decoder._cache.layers.items()}
+
+        def replay():
+            replays.append(inputs.shape[1])
+            return decoder._run(*step.args, inputs) * (1 if is_faithful else 2)
+
+        return replay
+
+    for name, value in {"DEVICES": ("cpu",), "record": record, "_refused": set()}.items():
+        monkeypatch.setattr(graphs, name, value)
+    model = make_model("gemma3")
+    found = sampler_of(model, batch_size=5).sample(requests, SamplingSettings(frozenset({7, 8})))
+    assert_plain_log_probs(model, requests, found)
+    assert ("CUDA graphs are not used" in caplog.text) != is_faithful
+    assert len(replays) > 90 if is_faithful else len(replays) == 1

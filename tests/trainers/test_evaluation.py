@@ -37,7 +37,9 @@ def test_accuracy_pass_at_k_and_a_metric_hook_by_hand(model_folder):
     def size(completion_ids, completion):
         return len(completion_ids)
 
-    rows = [{"prompt": f"Go {wanted}", "wanted": wanted} for wanted in (10, 11, 14)]  # 0, 1 and 4 right
+    rows = [
+        {"prompt": f"Go {wanted}", "wanted": wanted} for wanted in (10, 11, 14)
+    ]  # 0, 1 and 4 right
     trainer = rlhf.GRPOTrainer(model_folder, right, metric_funcs=size, args={"eval_samples": 4})
     trainer.sampler = FixedSampler([[10, EOS], [11, EOS], [12, EOS], [13, 5, EOS]])
     found = trainer.evaluate(rows)
