@@ -46,7 +46,9 @@ WORKLOADS = {
     "kto": Workload("kto", "hh", 16, peers=_micro(2, 4)),  # TRL's KTO needs two rows
     "reward-model": Workload("reward_model", "hh", 16, peers=_micro(1, 2)),
     "dpo-full": Workload("dpo", "hh", 16, with_lora=False, peers=_micro(1, 2)),
-    "quickstart": Workload("grpo", "sums", 4, steps=30, limit=16, peers=_micro(8, 4, 16, 32)),
+    "quickstart": Workload(
+        "grpo", "sums", 4, steps=30, limit=16, peers=_micro(4, 2, 8, 16, 32) + _micro(4, **_STATIC)
+    ),
     "ppo": replace(_GRPO, method="ppo"),
     "small": _SMALL,
     "10x-prompts": replace(_SMALL, batch_size=40),
