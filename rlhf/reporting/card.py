@@ -54,6 +54,7 @@ def model_card(base: str, run: RunLog | None, *, is_adapter: bool) -> str:
 def _training(run: RunLog) -> list[str]:
     steps = len(run.history) if run.model_step is None else run.model_step
     method, data = _plain(run.settings.get("method")), _plain(_public(run.data))
+    data = data if "data" in run.settings else "rows passed in Python"
     settings = run.settings | {"learning_rate": run.settings.get("learning_rate") or "the default"}
     rows = [
         f"| {name} | {_plain(settings[name])} |"

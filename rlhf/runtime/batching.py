@@ -60,9 +60,13 @@ class Planner:
         of_prompt: dict[int, list[list[int]]] = {}
         for unit in units:
             of_prompt.setdefault(int(self.batch.index[unit[0]]), []).append(unit)
-        large = [some for some in of_prompt.values() if len(self.plain(some).passes) > 1]
-        small = [unit for some in of_prompt.values() if some not in large for unit in some]
-        plans = [[plain], [self._shared(units)], [*map(self._shared, large), self.plain(small)]]
+        large, small = [], []
+        for some in of_prompt.values():
+            if len(self.plain(some).passes) > 1:
+                large.append(self._shared(some))
+            else:
+                small += some
+        plans = [[plain], [self._shared(units)], [*large, self.plain(small)]]
         return min(plans, key=lambda stages: sum(map(self._cost, stages)))
 
     def _cost(self, stage: Stage) -> float:
