@@ -87,7 +87,7 @@ class Journal:
             self.callbacks.state.log_history.append(dict(record))
             self.callbacks.fire("on_log", logs=logs)
         elif record in self.evaluated[-1:]:
-            self.callbacks.tell_trackers(logs)
+            self.callbacks.tell_trackers({k: v for k, v in logs.items() if k.startswith("eval_")})
         if time.monotonic() - self._reported_at > _REPORT_INTERVAL_SECONDS:
             self.write_report()
 
