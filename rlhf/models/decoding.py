@@ -6,65 +6,21 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlhf.models.attention import Kernel, as_bias, run_with_layout
-from rlhf.models.fused import fused_layers
+from rlhf.models.cache import Cache, Past
 from rlhf.models.graphs import Replayer
 from rlhf.models.packing import PackedRow, Trunk
 from rlhf.models.patching import replaced_forwards
 from rlhf.models.probe import autocast
-from rlhf.models.products import decoding_products
 from rlhf.models.scorer import PolicyScorer
-
-_HEADROOM = 64  # tokens allocated beyond the longest row, so that the cache seldom moves
-
-
-class _Cache:
-    """Keys and values a layer, [rows, heads, tokens, size]. The live rows come first.
-
-    What every row starts with is held once, in the trunk, and `lengths` leave it out.
-    """
-
-    def __init__(self, trunk: Trunk | None) -> None:
-        self.trunk, self.offset = trunk, len(trunk.ids) if trunk else 0
-        self.lengths: list[int] = []
-        self.layers: dict[int, list[Tensor]] = {}
-        self.rows = self.room = self.moves = 0
-
-    def grow_to(self, lengths: list[int]) -> None:
-        live, longest = len(self.lengths), max(self.lengths, default=0)
-        self.lengths = lengths
-        if len(lengths) <= self.rows and max(lengths) <= self.room:
-            return
-        self.rows, self.room = len(lengths), max(lengths) + max(_HEADROOM, max(lengths) // 4)
-        self.moves += 1
-        for stores in self.layers.values():
-            for number, old in enumerate(stores):
-                stores[number] = self._empty(old)
-                stores[number][:live, :, :longest] = old[:live, :, :longest]
-
-    def _empty(self, like: Tensor) -> Tensor:
-        return like.new_zeros(self.rows, like.shape[1], self.room, like.shape[-1])
-
-    def store(self, layer: int, rows: Tensor, places: Tensor, *states: Tensor) -> list[Tensor]:
-        """Write keys and values, [tokens, heads, size] each."""
-        if layer not in self.layers:
-            self.layers[layer] = [self._empty(one) for one in states]
-        for store, new in zip(self.layers[layer], states, strict=True):
-            store[rows, :, places] = new
-        return self.layers[layer]
-
-    def move(self, source: int, target: int) -> None:
-        length = self.lengths[target] = self.lengths[source]
-        for stores in self.layers.values():
-            for store in stores:
-                store[target, :, :length] = store[source, :, :length]
 
 
 class _Prefill(PackedRow):
     """Computes each distinct prompt once, and gives every row its copy of the result."""
 
-    def __init__(self, cache: _Cache, prompts: Sequence[list[int]], device: torch.device) -> None:
+    def __init__(self, cache: Cache, prompts: Sequence[list[int]], device: torch.device) -> None:
         super().__init__(prompts, device, cache.trunk)
         lengths = torch.tensor([len(prompt) - cache.offset for prompt in prompts])
         rows = len(cache.lengths) + torch.arange(len(prompts))
@@ -80,10 +36,49 @@ class _Prefill(PackedRow):
         return super().attend(kernel, query, key, value)
 
 
+class _Resumption:
+    """Rows that bring the cache of their last turn, so that only what follows it is run."""
+
+    def __init__(
+        self, cache: Cache, prompts: Sequence[list[int]], pasts: list[Past], device: torch.device
+    ) -> None:
+        self.cache, self.pasts, self.first = cache, pasts, len(cache.lengths)
+        news = [prompt[len(past.ids) :] for prompt, past in zip(prompts, pasts, strict=True)]
+        self.counts = [len(new) for new in news]
+        self.ids = torch.tensor([[token for new in news for token in new]], device=device)
+        spans = zip(pasts, prompts, strict=True)
+        positions = torch.cat([torch.arange(len(past.ids), len(one)) for past, one in spans])
+        self.positions = positions[None].to(device)
+        self.rows = (self.first + torch.repeat_interleave(torch.tensor(self.counts))).to(device)
+        cache.grow_to(cache.lengths + [len(prompt) - cache.offset for prompt in prompts])
+
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        cache, positions, outputs = self.cache, self.positions[0], []
+        news = (one[0].transpose(0, 1) for one in (key, value))
+        stores = cache.store(kernel.layer, self.rows, positions - cache.offset, *news)
+        parts = (self.pasts, query.split(self.counts, 2), positions.split(self.counts))
+        for row, (past, queries, places) in enumerate(zip(*parts, strict=True), self.first):
+            for store, kept in zip(stores, past.layers.pop(kernel.layer), strict=True):
+                store[row, :, : kept.shape[1]] = kept
+            states = [store[row, None, :, : cache.lengths[row]] for store in stores]
+            if cache.trunk:
+                pairs = zip(cache.trunk.states[kernel.layer], states, strict=True)
+                states = [torch.cat(pair, 2) for pair in pairs]
+            bias = _bias(places, 0, states[0].shape[2], kernel.window, query)
+            outputs.append(kernel(queries, states[0], states[1], bias))
+        return torch.cat(outputs, 2)
+
+
+def _bias(places: Tensor, start: int, stop: int, window: int | None, like: Tensor) -> Tensor:
+    """For queries at `places`, and keys from `start` to `stop`."""
+    age = places[:, None] - torch.arange(start, stop, device=places.device)
+    return as_bias((age >= 0) & (age < (window or stop - start)), like)
+
+
 class _Step:
     """One new token a row, at `places` in the cache, of which `span` places are read."""
 
-    def __init__(self, cache: _Cache, places: Tensor, span: int) -> None:
+    def __init__(self, cache: Cache, places: Tensor, span: int) -> None:
         self.cache, self.places, self.span = cache, places, span
         self.rows = torch.arange(len(places), device=places.device)
         self.biases: dict[int | None, Tensor] = {}
@@ -93,17 +88,17 @@ class _Step:
         stores = cache.store(kernel.layer, self.rows, self.places, key[:, :, 0], value[:, :, 0])
         keys, values = (store[:count, :, : self.span] for store in stores)
         if kernel.window not in self.biases:
-            age = self.places[:, None] - torch.arange(-cache.offset, self.span, device=key.device)
-            visible = (age >= 0) & (age < (kernel.window or cache.offset + self.span))
-            self.biases[kernel.window] = as_bias(visible[:, None, None], query)
+            bias = _bias(self.places, -cache.offset, self.span, kernel.window, query)
+            self.biases[kernel.window] = bias[:, None, None]
         # Query heads that share a key head become that head's tokens, so keys are read once.
         folded = query.reshape(count, keys.shape[1], -1, query.shape[-1])
-        if cache.trunk is None:
-            output = kernel(folded, keys, values, self.biases[kernel.window])
+        if cache.trunk:
+            shared = cache.trunk.states[kernel.layer]
+            output = self._with_trunk(kernel, folded, keys, values, *shared)
+        elif query.is_cpu and query.dtype == torch.float32:  # its tiled kernel suits many queries
+            output = kernel.weights(folded @ keys.mT, query, self.biases[kernel.window]) @ values
         else:
-            output = self._with_trunk(
-                kernel, folded, keys, values, *cache.trunk.states[kernel.layer]
-            )
+            output = kernel(folded, keys, values, self.biases[kernel.window])
         return output.reshape(*query.shape[:3], -1)
 
     def _with_trunk(self, kernel: Kernel, query: Tensor, *states: Tensor) -> Tensor:
@@ -118,34 +113,49 @@ class _Step:
 class Decoder:
     """Each method that runs the model returns the next token's logits, a row each."""
 
-    def __init__(self, scorer: PolicyScorer, beginning: list[int]) -> None:
+    def __init__(self, scorer: PolicyScorer, trunk: Trunk | None) -> None:
+        """Every prompt must start with the trunk, and go on past it."""
         self.scorer, self.device = scorer, scorer.device
-        self._cache = _Cache(Trunk(scorer.body, beginning, self.device) if beginning else None)
+        self.cache = Cache(trunk)
+        self._places: Tensor | None = None  # the cache's lengths, on the device
         self._replayer = Replayer(type(scorer.body), self.device)
 
     def admit(self, prompts: Sequence[list[int]]) -> Tensor:
         """Add rows after the live ones."""
-        row = _Prefill(self._cache, prompts, self.device)
-        hidden = run_with_layout(self.scorer.body, row.ids, row.positions, row).last_hidden_state[0]
+        row = _Prefill(self.cache, prompts, self.device)
+        hidden = self._fill(row)
         ends = torch.stack([path[-1] for path in row.paths]).to(self.device)
         distinct, of_row = ends.unique(return_inverse=True)
         return self.scorer.head(hidden[distinct])[of_row]
 
-    def step(self, tokens: list[int]) -> Tensor:
-        cache, places = self._cache, self._cache.lengths
-        cache.grow_to([length + 1 for length in places])
+    def resume(self, prompts: Sequence[list[int]], pasts: list[Past]) -> Tensor:
+        """Like `admit`, for prompts that go on from their pasts, which are used up."""
+        row = _Resumption(self.cache, prompts, pasts, self.device)
+        return self.scorer.head(self._fill(row)[torch.tensor(row.counts).cumsum(0) - 1])
+
+    def _fill(self, row: _Prefill | _Resumption) -> Tensor:
+        self._places = None
+        return run_with_layout(self.scorer.body, row.ids, row.positions, row).last_hidden_state[0]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """While no row joins or leaves, nothing passes between the host and the device."""
+        cache = self.cache
+        if self._places is None:
+            self._places = torch.tensor(cache.lengths, device=self.device)
+        inputs, self._places = torch.stack([tokens, self._places]), self._places + 1
+        cache.grow_to([length + 1 for length in cache.lengths])
         if not self._replayer.is_usable:
-            return self._run(max(cache.lengths), torch.tensor([tokens, places], device=self.device))
+            return self._run(max(cache.lengths), inputs)
         # Few shapes, so that a graph lasts: the whole cache, with idle rows up to a power of 2.
-        idle = [0] * (min(cache.rows, 1 << (len(tokens) - 1).bit_length()) - len(tokens))
-        inputs = torch.tensor([tokens + idle, places + idle])
+        idle = min(cache.rows, 1 << (len(tokens) - 1).bit_length()) - len(tokens)
+        inputs = pad(inputs, (0, idle))
         shape = (inputs.shape, cache.moves)
         return self._replayer(partial(self._run, cache.room), inputs, shape)[: len(tokens)]
 
     def _run(self, span: int, inputs: Tensor) -> Tensor:
         ids, places = inputs[:, :, None]
-        step = _Step(self._cache, places[:, 0], span)
-        output = run_with_layout(self.scorer.body, ids, places + self._cache.offset, step)
+        step = _Step(self.cache, places[:, 0], span)
+        output = run_with_layout(self.scorer.body, ids, places + self.cache.offset, step)
         return self.scorer.head(output.last_hidden_state[:, 0])
 
     def drop(self, finished: Sequence[bool]) -> list[int]:
@@ -155,21 +165,19 @@ class Decoder:
         order = [spare.pop() if finished[row] else row for row in range(count)]
         for target, source in enumerate(order):
             if source != target:
-                self._cache.move(source, target)
-        del self._cache.lengths[count:]
+                self.cache.move(source, target)
+        del self.cache.lengths[count:]
+        self._places = None
         return order
 
 
 @contextmanager
-def decoding(scorer: PolicyScorer, beginning: list[int]) -> Iterator[Decoder]:
-    """A decoder on the weights as they are now. It is rebuilt each time, so it is never stale.
-
-    Every prompt must start with `beginning`, and go on past it.
-    """
+def decoding(scorer: PolicyScorer) -> Iterator[None]:
+    """Set the model up for a `Decoder`, on the weights as they are now."""
     scorer.eval()
-    dtype = scorer.plan.dtype
-    with torch.inference_mode():
-        fused = fused_layers(scorer, dtype)
-        forwards = {**decoding_products(scorer, dtype, leaving=fused), **fused}
-        with replaced_forwards(forwards), autocast(scorer.device, dtype):
-            yield Decoder(scorer, beginning)
+    with (
+        torch.inference_mode(),
+        replaced_forwards(scorer.fast_forwards(for_decoding=True)),
+        autocast(scorer.device, scorer.plan.dtype),
+    ):
+        yield

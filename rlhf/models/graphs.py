@@ -55,7 +55,7 @@ class Replayer:
             self._inputs.copy_(inputs)
             return self._replay().clone()
         self._shape = self._replay = None
-        self._inputs: Tensor = inputs.to(self._device)
+        self._inputs: Tensor = inputs.clone()
         expected = step(self._inputs)
         try:
             replay = record(step, self._inputs)

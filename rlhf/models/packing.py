@@ -35,6 +35,7 @@ class Trunk:
         }
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value = key.contiguous(), value.contiguous()  # a view may hold on to the queries too
         self._computed.setdefault(kernel.layer, (key, value))  # a recomputation comes again
         return self._row.attend(kernel, query, key, value)
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from rlhf.console import logger
 from rlhf.models import attention
+from rlhf.models.fused import fused_layers
 from rlhf.models.head import Head
 from rlhf.models.packing import PackedRow
+from rlhf.models.patching import replaced_forwards
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -22,6 +24,7 @@ class Plan:
     dtype: torch.dtype
     packed: bool
     chunked_head: bool = True
+    fused: bool = False
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -65,7 +68,8 @@ def probe(model: Any, dtype: torch.dtype) -> Plan:
                 "Results are the same; it is slower."
             )
             return Plan(dtype, packed=False)
-    return Plan(dtype, packed=True)
+    is_fused = dtype == torch.float32 and _fusing_matches(model, sequences, expected)
+    return Plan(dtype, packed=True, fused=is_fused)
 
 
 def _plain_hidden(model: Any, row: Tensor) -> Tensor:
@@ -106,6 +110,19 @@ def _check_packing(
         raise NotImplementedError("its sliding window exists only in its mask")
     if not _close(hidden[torch.cat(row.paths)], expected, dtype):
         raise NotImplementedError("a packed row did not match its own forward pass")
+
+
+def _fusing_matches(model: Any, sequences: list[list[int]], expected: Tensor) -> bool:
+    """A layer's class may have been patched, or changed by a later transformers."""
+    row = PackedRow(sequences, model.device)
+    try:
+        if not (layers := fused_layers(model)):
+            return False
+        with replaced_forwards(layers):
+            output = attention.run_with_layout(model.base_model, row.ids, row.positions, row)
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+    return _close(output.last_hidden_state[0, torch.cat(row.paths)], expected, torch.float32)
 
 
 def _close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

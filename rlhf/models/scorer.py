@@ -13,11 +13,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlhf.algorithms.router import balance_loss
 from rlhf.errors import ModelError
 from rlhf.models.attention import run_with_layout
+from rlhf.models.fused import fused_layers
 from rlhf.models.head import Head
 from rlhf.models.packing import PackedRow, Trunk
-from rlhf.models.patching import replaced_forwards
+from rlhf.models.patching import Forwards, replaced_forwards
 from rlhf.models.probe import Plan, autocast
-from rlhf.models.products import training_products
+from rlhf.models.products import products
 from rlhf.types import Batch, Completion, Group, TokenScores, pad
 
 
@@ -38,19 +39,25 @@ class Scorer(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def fast_forwards(self, for_decoding: bool = False) -> Forwards:
+        """Good until the weights next change."""
+        fused = fused_layers(self) if self.plan.fused else {}
+        return {**products(self, self.plan.dtype, fused, for_decoding=for_decoding), **fused}
+
     @contextmanager
     def running(self, recompute: bool = False, with_router: bool = False) -> Iterator[None]:
         """Set the model up for a series of passes, their backward passes included."""
         self.eval()
         self._with_router = with_router
-        forwards = dict(training_products(self, self.plan.dtype))
+        forwards = dict(self.fast_forwards())
         if recompute:
             layers = [one for one in self.modules() if isinstance(one, GradientCheckpointingLayer)]
             if not layers:
                 raise ModelError(f"{type(self.body).__name__} has no gradient_checkpointing.")
             # transformers' own switch works only in training mode.
             forwards |= {
-                one: partial(checkpoint, one.forward, use_reentrant=False) for one in layers
+                one: partial(checkpoint, forwards.get(one, one.forward), use_reentrant=False)
+                for one in layers
             }
         with replaced_forwards(forwards):
             yield

@@ -1,6 +1,7 @@
 """Models that give a number a token: critics, and reward models in training."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def value_scorer(model: Any, plan: Plan) -> ValueScorer:
         # Zeros, so that the first advantages come from the rewards and not from noise.
         head = nn.Linear(width, 1, bias=False, device="meta")
         head.weight = nn.Parameter(torch.zeros(1, width))
-    return ValueScorer(body, head.to(model.device, torch.float32), Plan(plan.dtype, plan.packed))
+    return ValueScorer(body, head.to(model.device, torch.float32), replace(plan, chunked_head=True))
 
 
 def _trained_head(model: Any) -> nn.Module:

@@ -10,16 +10,19 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rlhf.console import logger
-from rlhf.models.decoding import decoding
+from rlhf.models.decoding import Decoder, decoding
+from rlhf.models.packing import Trunk
 from rlhf.models.probe import autocast
 from rlhf.models.scorer import PolicyScorer
 from rlhf.rollouts.choosing import Row, extend
 from rlhf.rollouts.sampler import Sampler, SampleRequest, SamplingSettings
+from rlhf.rollouts.turns import Turns
 from rlhf.runtime import memory
 from rlhf.types import Completion, shared_length
 
 _PREFILL_TOKENS = 2048  # in one pass, which bounds the memory that a prefill takes
 _SHORTEST_TRUNK = 96  # below this, a copy a row is cheaper than attending in two parts
+_TOKENS_A_WAIT = {"cuda": 8}  # a GPU idles while the host looks for rows that have stopped
 
 
 class BuiltinSampler(Sampler):
@@ -27,6 +30,13 @@ class BuiltinSampler(Sampler):
 
     def __init__(self, model: Any, scorer: PolicyScorer, batch_size: int) -> None:
         self.model, self.scorer, self.batch_size = model, scorer, batch_size
+        self._turns = Turns(0)
+
+    def sync(self) -> None:
+        self._turns = Turns(0)
+
+    def rest(self) -> None:
+        self._turns = Turns(0)
 
     def sample(
         self, requests: Sequence[SampleRequest], settings: SamplingSettings
@@ -37,13 +47,15 @@ class BuiltinSampler(Sampler):
             rows = [Row(request) for request in requests]
             try:
                 if rows:
-                    decode(deque(self._groups(rows)), settings)
+                    decode(rows, settings)
                 return [row.completion() for row in rows]
             except (RuntimeError, MemoryError) as error:
                 if not memory.is_out_of_memory(error) or self.batch_size == 1:
                     raise
+            rows.clear()
+            self._turns = Turns(0)
             memory.release_all()
-            self.batch_size = max(1, min(self.batch_size, len(rows)) // 2)
+            self.batch_size = max(1, min(self.batch_size, len(requests)) // 2)
             logger.warning(f"Out of memory: sampler_batch_size is now {self.batch_size}.")
 
     def _groups(self, rows: list[Row]) -> Iterator[list[Row]]:
@@ -52,27 +64,47 @@ class BuiltinSampler(Sampler):
             for start in range(0, len(group), self.batch_size):
                 yield group[start : start + self.batch_size]
 
-    def _decode(self, queue: deque[list[Row]], settings: SamplingSettings) -> None:
-        live: list[Row] = []
-        with decoding(self.scorer, _common_beginning(queue)) as decoder:
-            while live or queue:
-                logits = [decoder.step([row.ids[-1] for row in live])] if live else []
+    def _decode(self, rows: list[Row], settings: SamplingSettings) -> None:
+        device, live = self.scorer.device, list[Row]()
+        self._turns.hand_out(rows)
+        returning = deque([row] for row in rows if row.past)
+        queue = deque(self._groups([row for row in rows if not row.past]))
+        with decoding(self.scorer):
+            trunk = self._turns.trunk if returning else self._trunk_of(rows)
+            decoder, self._turns = Decoder(self.scorer, trunk), Turns(self.batch_size)
+            while live or returning or queue:
+                last = torch.tensor([row.ids[-1] for row in live], device=device)
+                logits = [decoder.step(last)] if live else []
+                while joining := _take(returning, self.batch_size):
+                    pasts = [row.past for row in joining if row.past]
+                    logits.append(decoder.resume(_prompts(joining), pasts))
+                    live += joining
                 # A prefill is a whole pass, so wait until it can bring in several rows.
                 if 4 * len(live) <= 3 * self.batch_size:
                     while joining := _take(queue, self.batch_size - len(live)):
-                        logits.append(decoder.admit([row.request.prompt_ids for row in joining]))
+                        logits.append(decoder.admit(_prompts(joining)))
                         live += joining
-                extend(live, torch.cat(logits) if logits[1:] else logits[0], settings)
+                room = min(row.request.max_tokens - len(row.ids) for row in live)
+                steps = [decoder.step] * (min(room, _TOKENS_A_WAIT.get(device.type, 1)) - 1)
+                extend(live, torch.cat(logits) if logits[1:] else logits[0], settings, steps)
+                self._turns.keep(live, decoder.cache)
                 live = [live[place] for place in decoder.drop([row.is_finished for row in live])]
 
-    def _generate(self, queue: deque[list[Row]], settings: SamplingSettings) -> None:
+    def _trunk_of(self, rows: list[Row]) -> Trunk | None:
+        prompts = _prompts(rows)
+        length = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+        if length < _SHORTEST_TRUNK or len(prompts) == 1:
+            return None
+        return Trunk(self.scorer.body, prompts[0][:length], self.scorer.device)
+
+    def _generate(self, rows: list[Row], settings: SamplingSettings) -> None:
         """For models that keep their own cache. One group at a time, so nothing is padded."""
         self.model.eval()
         # `generate` fills unset options from the model's config, penalties included.
         own_config, self.model.generation_config = self.model.generation_config, GenerationConfig()
         try:
             with autocast(self.scorer.device, self.scorer.plan.dtype):
-                for group in queue:
+                for group in self._groups(rows):
                     self._generate_group(group, settings)
         finally:
             self.model.generation_config = own_config
@@ -100,16 +132,15 @@ class BuiltinSampler(Sampler):
         )
 
 
-def _common_beginning(queue: deque[list[Row]]) -> list[int]:
-    prompts = [row.request.prompt_ids for group in queue for row in group]
-    length = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
-    return prompts[0][:length] if length >= _SHORTEST_TRUNK and len(prompts) > 1 else []
+def _prompts(rows: list[Row]) -> list[list[int]]:
+    return [row.request.prompt_ids for row in rows]
 
 
 def _take(queue: deque[list[Row]], room: int) -> list[Row]:
     rows: list[Row] = []
     tokens = 0
     while queue and len(rows) + len(queue[0]) <= room and tokens < _PREFILL_TOKENS:
-        tokens += len(queue[0][0].request.prompt_ids)
+        first = queue[0][0]
+        tokens += len(first.request.prompt_ids) - (len(first.past.ids) if first.past else 0)
         rows += queue.popleft()
     return rows

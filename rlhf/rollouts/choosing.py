@@ -2,12 +2,13 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from rlhf.errors import TrainingError
+from rlhf.models.cache import Past
 from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
 from rlhf.types import Completion
 
@@ -22,10 +23,22 @@ class Row:
         self.log_probs: list[float] = []
         self.total_entropy = 0.0
         self.has_stopped = False
+        self.past: Past | None = None
 
     @property
     def is_finished(self) -> bool:
         return self.has_stopped or len(self.ids) >= self.request.max_tokens
+
+    def add(self, token: int, log_prob: float, entropy: float, settings: SamplingSettings) -> None:
+        if not math.isfinite(entropy):
+            raise TrainingError(
+                "The model's logits are not finite, so nothing can be sampled. If it has been "
+                "training, resume from a checkpoint with a lower learning_rate."
+            )
+        self.ids.append(token)
+        self.log_probs.append(log_prob)
+        self.total_entropy += entropy
+        self.has_stopped = token in settings.stop_ids
 
     def completion(self) -> Completion:
         return Completion(
@@ -36,8 +49,29 @@ class Row:
         )
 
 
-def extend(rows: Sequence[Row], logits: Tensor, settings: SamplingSettings) -> None:
-    """Add one token to each row."""
+def extend(
+    rows: Sequence[Row],
+    logits: Tensor,
+    settings: SamplingSettings,
+    steps: Sequence[Callable[[Tensor], Tensor]] = (),
+) -> None:
+    """Add a token to each row, and one more for each step, which turns tokens into logits.
+
+    The device is waited for once, at the end, so a row that stops early is run on in vain.
+    """
+    draws = [[row.lots.random() for _ in range(1 + len(steps))] for row in rows]
+    first, *later = torch.tensor(draws, device=logits.device).split(1, dim=1)
+    choices = [_choose(logits, first, settings)]
+    for step, lots in zip(steps, later, strict=True):
+        choices.append(_choose(step(choices[-1][:, 0].long()), lots, settings))
+    for row, outcomes in zip(rows, torch.stack(choices, 1).tolist(), strict=True):
+        for token, log_prob, uncertainty in outcomes:
+            if not row.is_finished:
+                row.add(int(token), log_prob, uncertainty, settings)
+
+
+def _choose(logits: Tensor, lots: Tensor, settings: SamplingSettings) -> Tensor:
+    """A token, its log-prob and the entropy, a row each."""
     logits = logits.float()
     if settings.temperature not in (0, 1):
         logits = logits / settings.temperature
@@ -46,22 +80,11 @@ def extend(rows: Sequence[Row], logits: Tensor, settings: SamplingSettings) -> N
     if settings.temperature == 0:
         tokens = log_probs.argmax(-1, keepdim=True)
     else:
-        lots = torch.tensor([[row.lots.random()] for row in rows], device=logits.device)
         tokens = _draw(probabilities, lots, settings)
     chosen = log_probs.gather(1, tokens)
     # The floor keeps a logit of -inf from making 0 * inf.
     entropies = -probabilities.mul_(log_probs.clamp_(min=-1e4)).sum(-1, keepdim=True)
-    outcomes = torch.cat([tokens, chosen, entropies], 1).tolist()  # one wait for the device
-    for row, (token, log_prob, uncertainty) in zip(rows, outcomes, strict=True):
-        if not math.isfinite(uncertainty):
-            raise TrainingError(
-                "The model's logits are not finite, so nothing can be sampled. If it has been "
-                "training, resume from a checkpoint with a lower learning_rate."
-            )
-        row.ids.append(int(token))
-        row.log_probs.append(log_prob)
-        row.total_entropy += uncertainty
-        row.has_stopped = row.ids[-1] in settings.stop_ids
+    return torch.cat([tokens, chosen, entropies], 1)
 
 
 def _draw(probabilities: Tensor, lots: Tensor, settings: SamplingSettings) -> Tensor:

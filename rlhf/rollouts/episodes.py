@@ -85,6 +85,7 @@ class EpisodeRunner:
                         one.prompt_ids + one.ids,
                         min(one.room - len(one.ids), self.max_turn_length or one.room),
                         seeds.derive(one.seed, number),
+                        episode=one.seed,
                     )
                     for one in live
                 ]

@@ -14,6 +14,7 @@ class SampleRequest:
     prompt_ids: list[int]
     max_tokens: int
     seed: int
+    episode: int | None = None  # the same for turns that continue each other, within a rollout
 
 
 @dataclass(frozen=True)

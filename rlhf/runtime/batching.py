@@ -88,6 +88,8 @@ class Planner:
     def _fill(self, units: Sequence[list[int]], beginning: list[int]) -> Stage:
         """Packed units are sorted by content, so that those that start alike share a pass."""
         texts = self.texts
+        # The beginning's activations are held too, but small passes are slow.
+        budget = max(self.budget - len(beginning), self.budget // 2)
 
         def size_with(rows: list[int], so_far: int, more: list[int]) -> int:
             if not self.packed:
@@ -105,7 +107,7 @@ class Planner:
         passes: list[list[int]] = []
         sizes: list[int] = []
         for unit in ordered:
-            if passes and (size := size_with(passes[-1], sizes[-1], unit)) <= self.budget:
+            if passes and (size := size_with(passes[-1], sizes[-1], unit)) <= budget:
                 passes[-1], sizes[-1] = passes[-1] + unit, size
             else:
                 passes.append(list(unit))

@@ -20,6 +20,7 @@ class GatheringSampler(BuiltinSampler):
         self.trainer, self.batch_size = trainer, trainer.args.sampler_batch_size
 
     def sync(self) -> None:
+        super().sync()
         trainer = self.trainer
         twin: Scorer = trainer.engine.placement.worker(trainer.scorer)
         model = trainer.policy.transformer
@@ -27,6 +28,7 @@ class GatheringSampler(BuiltinSampler):
         self.scorer = trainer.scorer_of(self.model)
 
     def rest(self) -> None:
+        super().rest()
         del self.model, self.scorer
 
 

@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from peft import LoraConfig
@@ -13,6 +14,8 @@ from rlhf import GRPOTrainer
 from rlhf.config.online import VLLM
 from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
 from rlhf.rollouts.vllm_server import ServerSampler
+
+TURNS, TURN_TOKENS = 4, 32
 
 
 def compare_samplers(options: argparse.Namespace) -> None:
@@ -55,6 +58,27 @@ def compare_samplers(options: argparse.Namespace) -> None:
         samplers["vLLM server"] = lambda: [
             len(one.ids) for one in server.sample(requests, settings)
         ]
+
+    def episodes(keeps_caches: bool) -> list[int]:
+        """Each turn is followed by an observation. Every tenth id ends a turn."""
+        turn = [
+            replace(one, max_tokens=TURN_TOKENS, episode=number if keeps_caches else None)
+            for number, one in enumerate(requests)
+        ]
+        lengths = []
+        for _ in range(TURNS):
+            replies = sampler.sample(turn, settings_of_turns)
+            lengths += [len(one.ids) for one in replies]
+            turn = [
+                replace(one, prompt_ids=one.prompt_ids + reply.ids + prompts[0][-TURN_TOKENS:])
+                for one, reply in zip(turn, replies, strict=True)
+            ]
+        sampler.rest()
+        return lengths
+
+    settings_of_turns = SamplingSettings(frozenset(range(0, len(trainer.processing_class), 10)))
+    samplers[f"rlhf, {TURNS} turns"] = lambda: episodes(True)
+    samplers[f"rlhf, {TURNS} turns, keeping no cache"] = lambda: episodes(False)
     print("| Sampler | Seconds | Tokens | Longest | ms a token |\n|---|---|---|---|---|")
     for name, sample in samplers.items():
         started = time.perf_counter()

@@ -9,10 +9,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf import SFTConfig
-from rlhf.models import flex
+from rlhf.models import flex, projection, snapshot
 from rlhf.models.packing import PackedRow
 from rlhf.models.probe import probe
 from rlhf.models.scorer import PolicyScorer
+from rlhf.runtime.batching import Planner
 from rlhf.runtime.distributed import Cluster
 from rlhf.runtime.engine import Engine, Objective
 from rlhf.runtime.learner import Learner
@@ -106,7 +107,8 @@ def test_lora_equals_a_padded_forward(changes, recompute):
 
 
 @pytest.mark.parametrize("with_lora", [False, True])
-def test_layers_large_enough_for_onednn_equal_a_padded_forward(with_lora):
+def test_layers_large_enough_for_onednn_equal_a_padded_forward(with_lora, monkeypatch):
+    monkeypatch.setattr(projection, "_PREFERS_ONEDNN", snapshot.IS_AVAILABLE)
     model = make_model(
         "phi", hidden_size=256, intermediate_size=256, num_hidden_layers=1, initializer_range=0.05
     )
@@ -296,3 +298,12 @@ def test_one_flex_attention_call_gives_the_plain_log_probs(
     assert_close(found, padded_log_probs(model, batch), atol=1e-4, rtol=1e-4)
     assert_same_as_plain(make_model(architecture))
     assert "FlexAttention is not used" in caplog.text
+
+
+@pytest.mark.parametrize(("prompt", "rows_a_pass"), [(21, 8), (41, 6), (300, 5)])
+def test_a_shared_beginning_counts_towards_a_pass_up_to_half_of_it(prompt, rows_a_pass):
+    replies = [Completion([number] * 9) for number in range(24 * 5)]
+    planner = Planner(Batch.of([Group([200] * prompt, replies)]), 101, packed=True)
+    stage = planner._shared([[row] for row in range(len(replies))])
+    assert len(stage.beginning) == prompt - 1
+    assert len(stage.passes[0]) == rows_a_pass

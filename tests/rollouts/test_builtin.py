@@ -1,4 +1,5 @@
 import copy
+import weakref
 from collections import Counter
 from dataclasses import replace
 
@@ -7,10 +8,10 @@ import torch
 from peft import get_peft_model
 from torch.testing import assert_close
 
-from rlhf.models import graphs
-from rlhf.models.fused import fused_layers
+from rlhf.models import graphs, snapshot
 from rlhf.models.probe import probe
 from rlhf.models.scorer import PolicyScorer
+from rlhf.rollouts import builtin
 from rlhf.rollouts.builtin import BuiltinSampler
 from rlhf.rollouts.choosing import Row, extend
 from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
@@ -73,7 +74,7 @@ def test_it_samples_from_the_adapter_as_it_is_now(changes):
     model = get_peft_model(base, lora(**changes)).get_base_model()
     sampler, seen = sampler_of(model), []
     for _ in range(2):
-        found = sampler.sample(requests_of(), SamplingSettings(NO_STOP))
+        found = sampler.sample(requests_of(45), SamplingSettings(NO_STOP))
         assert_close(
             pad([one.log_probs for one in found]), scored(sampler, found), atol=2e-4, rtol=0
         )
@@ -203,17 +204,20 @@ def test_a_shared_preamble_is_run_and_held_once(architecture):
     ],
     ids=str,
 )
-def test_fused_layers_give_the_models_own_log_probs(architecture, changes):
+@pytest.mark.parametrize("released_in", [torch.float32, torch.bfloat16], ids=str)
+def test_fused_layers_give_the_models_own_log_probs(architecture, changes, released_in):
     model = make_model(architecture, **changes)
     for name, parameter in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or "bias" in name:
             parameter.data.uniform_(0.5, 1.5)
+        parameter.data = parameter.data.to(released_in).float()
     adapter = lora(init_lora_weights=False, target_modules=["q_proj", "up_proj", "down_proj"])
     model = get_peft_model(model, adapter).get_base_model().eval()
-    with torch.no_grad():
-        assert len(fused_layers(model, torch.float32)) == (0 if "hidden_act" in changes else 2)
-    found = sampler_of(model).sample(requests_of(), SamplingSettings(NO_STOP))
-    assert_plain_log_probs(model, requests_of(), found)
+    sampler, before = sampler_of(model), weights_of(model)
+    assert sampler.scorer.plan.fused == ("hidden_act" not in changes)
+    requests = requests_of(45)  # long enough to go on from a snapshot
+    assert_plain_log_probs(model, requests, sampler.sample(requests, SamplingSettings(NO_STOP)))
+    assert same_weights(weights_of(model), before)
 
 
 @pytest.mark.parametrize("requests", [requests_of(90), with_preamble(90)], ids=["bare", "preamble"])
@@ -224,8 +228,8 @@ def test_replayed_steps_equal_plain_ones_or_are_refused(requests, is_faithful, m
 
     def record(step, inputs):
         decoder = copy.copy(step.func.__self__)
-        decoder._cache = copy.copy(decoder._cache)
-        decoder._cache.layers = {key: list(one) for key, one in decoder._cache.layers.items()}
+        decoder.cache = copy.copy(decoder.cache)
+        decoder.cache.layers = {key: list(one) for key, one in decoder.cache.layers.items()}
 
         def replay():
             replays.append(inputs.shape[1])
@@ -240,3 +244,50 @@ def test_replayed_steps_equal_plain_ones_or_are_refused(requests, is_faithful, m
     assert_plain_log_probs(model, requests, found)
     assert ("CUDA graphs are not used" in caplog.text) != is_faithful
     assert len(replays) > 90 if is_faithful else len(replays) == 1
+
+
+@pytest.mark.parametrize("make_requests", [requests_of, with_preamble])
+def test_waiting_for_the_device_less_often_changes_no_sample(make_requests, monkeypatch):
+    sampler, settings = sampler_of(make_model(), 4), SamplingSettings(frozenset(range(8)))
+    expected = sampler.sample(make_requests(40), settings)
+    assert {one.truncated for one in expected} == {True, False}
+    monkeypatch.setitem(builtin._TOKENS_A_WAIT, "cpu", 8)
+    found = sampler.sample(make_requests(40), settings)
+    assert [(one.ids, one.truncated) for one in found] == [
+        (one.ids, one.truncated) for one in expected
+    ]
+    assert [one.entropy for one in found] == pytest.approx([one.entropy for one in expected], 1e-4)
+    assert_plain_log_probs(sampler.model, make_requests(40), found)
+
+
+def test_nothing_passes_between_host_and_device_within_a_stretch(monkeypatch):
+    crossings = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("tensor", "tolist", "item", "cpu", "__bool__", "__int__"):
+                crossings.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    monkeypatch.setitem(builtin._TOKENS_A_WAIT, "cpu", 8)
+    sampler, counts = sampler_of(make_model().bfloat16(), dtype=torch.bfloat16), []
+    for limit in (2, 8, 9):
+        crossings.clear()
+        with Watch():
+            sampler.sample([SampleRequest([5, 6], limit, 0)], SamplingSettings(NO_STOP, top_p=0.9))
+        counts.append(len(crossings))
+    assert counts[0] == counts[1] < counts[2]
+
+
+@pytest.mark.skipif(not snapshot.IS_AVAILABLE, reason="it is for x86 processors")
+@pytest.mark.parametrize(("limit", "copies"), [(16, 0), (45, 2 * 4 + 1)])
+def test_only_a_long_rollout_copies_the_weights_and_only_while_it_lasts(limit, copies, monkeypatch):
+    made, make = [], snapshot.snapshot
+
+    def watched(weights):
+        made.append(weakref.ref(product := make(weights)))
+        return product
+
+    monkeypatch.setattr(snapshot, "snapshot", watched)
+    sampler_of(make_model()).sample(requests_of(limit), SamplingSettings(NO_STOP))
+    assert [one() for one in made] == [None] * copies

@@ -1,0 +1,42 @@
+"""A copy of float32 weights, laid out for products with few rows on an x86 CPU.
+
+Such a product is bound by reading the weights. Most checkpoints are released in 16 bits, so frozen
+weights fit a copy of half the size with nothing lost, and the arithmetic stays in float32.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+IS_AVAILABLE = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+)
+_BITS_BEYOND_FLOAT16 = (1 << 13) - 1
+
+
+def snapshot(weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+    """The product with all of `weights`, side by side."""
+    weight = torch.cat([one.detach() for one in weights])
+    if scale := half_scale(weight):
+        half = torch.ops.quantized.linear_prepack_fp16(weight.mul_(scale), None)
+        return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, half).div_(scale)
+    whole = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, whole, None, "none", [], "")
+
+
+def half_scale(weight: Tensor) -> float | None:
+    """A power of 2 that makes `weight` fit float16, if there is one.
+
+    The largest weight goes to the top of the range, so none is off by more than 2**-39 of it.
+    """
+    has_kernels = torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
+        torch.ops.quantized, "linear_prepack_fp16"
+    )
+    chunks = weight.view(torch.int32).split(1024)  # the head is too large to copy again
+    if not has_kernels or any((one & _BITS_BEYOND_FLOAT16).max() for one in chunks):
+        return None
+    largest = float(torch.maximum(weight.max(), -weight.min()))
+    return 2.0 ** (15 - math.frexp(largest)[1]) if 1e-9 < largest < 1e9 else None

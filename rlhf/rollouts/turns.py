@@ -1,0 +1,37 @@
+"""What the built-in sampler keeps from one turn of its episodes to the next."""
+
+from collections.abc import Sequence
+
+from rlhf.models.cache import Cache, Past
+from rlhf.models.packing import Trunk
+from rlhf.rollouts.choosing import Row
+
+
+class Turns:
+    """The caches of up to `limit` episodes. The others are run again from their start."""
+
+    def __init__(self, limit: int) -> None:
+        self.trunk: Trunk | None = None
+        self._limit = limit
+        self._pasts: dict[int | None, Past] = {}
+
+    def keep(self, live: Sequence[Row], cache: Cache) -> None:
+        for place, row in enumerate(live):
+            episode = row.request.episode
+            if row.has_stopped and episode is not None and len(self._pasts) < self._limit:
+                self.trunk = cache.trunk
+                self._pasts[episode] = cache.copy_out(place, row.request.prompt_ids + row.ids[:-1])
+
+    def hand_out(self, rows: Sequence[Row]) -> None:
+        """Give each row its past, if it goes on from it, and forget the rest."""
+        pasts, self._pasts = self._pasts, {}
+        if self.trunk and not all(_goes_on(row, self.trunk.ids) for row in rows):
+            return
+        for row in rows:
+            past = pasts.pop(row.request.episode, None)
+            row.past = past if past and _goes_on(row, past.ids) else None
+
+
+def _goes_on(row: Row, ids: list[int]) -> bool:
+    prompt = row.request.prompt_ids
+    return len(prompt) > len(ids) and prompt[: len(ids)] == ids

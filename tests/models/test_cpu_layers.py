@@ -1,0 +1,107 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import get_peft_model
+from torch.testing import assert_close
+from transformers.models.llama import modeling_llama
+
+from rlhf.models import projection, snapshot
+from rlhf.models.probe import probe
+from rlhf.models.scorer import PolicyScorer
+from rlhf.types import Batch, Completion, Group
+from tests.models.test_scorer import assert_same_as_plain
+from tests.tiny import lora, make_model
+
+needs_x86 = pytest.mark.skipif(not snapshot.IS_AVAILABLE, reason="it is for x86 processors")
+
+
+@pytest.mark.parametrize("by_onednn", [False, pytest.param(True, marks=needs_x86)])
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    "adapter",
+    [None, {}, {"target_modules": ["k_proj", "up_proj", "lm_head"], "bias": "all"}],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}), ("qwen3", {})],
+    ids=["llama", "qwen3"],
+)
+def test_fused_layers_give_the_plain_gradients(
+    architecture, changes, adapter, recompute, by_onednn, monkeypatch
+):
+    monkeypatch.setattr(projection, "_PREFERS_ONEDNN", by_onednn)
+    monkeypatch.setattr(projection, "_SMALLEST_ONEDNN_WEIGHT", 1)
+    model = inner = make_model(architecture, **changes)
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    if adapter is not None:
+        model = get_peft_model(model, lora(init_lora_weights=False, **adapter)).eval()
+    assert probe(inner, torch.float32).fused
+    assert_same_as_plain(model, recompute=recompute)
+
+
+@given(st.integers(1, 70), st.booleans())
+def test_a_projection_equals_its_layers_for_any_number_of_rows(count, with_first):
+    model = make_model(mlp_bias=True, num_hidden_layers=1)
+    targets = ["up_proj", "gate_proj"] if with_first else ["up_proj"]
+    get_peft_model(model, lora(init_lora_weights=False, target_modules=targets)).eval()
+    layers = [model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj]
+    rows = torch.randn(count, 32, requires_grad=True)
+    leaves = [rows, *(one for one in model.parameters() if one.requires_grad)]
+
+    def results(outputs):
+        return *outputs, *torch.autograd.grad((outputs[0] * outputs[1]).sum(), leaves)
+
+    found = results(projection.Projection(layers, torch.tanh)(rows))
+    assert_close(found, results([one(rows.tanh()) for one in layers]), atol=1e-4, rtol=1e-4)
+
+
+def test_a_fused_layer_stores_no_output_of_a_norm_or_an_activation():
+    def stored(layers):
+        """Numbers a token."""
+        model = get_peft_model(make_model(num_hidden_layers=layers), lora(r=2)).get_base_model()
+        scorer, sizes = PolicyScorer(model, probe(model, torch.float32)), {}
+        weights = {one.data_ptr() for one in model.parameters()}
+
+        def keep(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with scorer.running(), torch.autograd.graph.saved_tensors_hooks(keep, lambda one: one):
+            states, _ = scorer.states(Batch.of([Group([1], [Completion([3] * 100)])]))
+        assert states.requires_grad
+        return sum(size for place, size in sizes.items() if place not in weights) / 4 / 100
+
+    residuals, gate_and_up, adapters = 2 * 32, 2 * 48, 7 * 2
+    attention = 32 + 16 + 16 + 32 + 4 + 8  # queries, keys, values, output, log-sums, a rotation
+    assert stored(3) - stored(2) == residuals + gate_and_up + adapters + attention
+
+
+def test_a_layer_whose_class_was_patched_is_not_fused(monkeypatch):
+    forward = modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda *given: 2 * forward(*given))
+    assert not probe(make_model(), torch.float32).fused
+    assert_same_as_plain(make_model())
+
+
+@needs_x86
+@pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_snapshot_holds_the_weights_exactly(dtype, size):
+    torch.manual_seed(0)
+    weight = (size * torch.randn(1100, 24) * torch.logspace(-4, 0, 24)).to(dtype).float()
+    weight[weight.abs() < size * 1e-8] = 0
+    before = weight.clone()
+    assert (snapshot.half_scale(weight) is not None) == (dtype == torch.bfloat16)
+    assert torch.equal(snapshot.snapshot(weight.split(700))(torch.eye(24)).t(), before)
+    assert torch.equal(weight, before)
+
+
+@pytest.mark.parametrize("last", [1 + 2**-11, torch.inf, torch.nan])
+def test_one_weight_that_does_not_fit_keeps_the_snapshot_in_float32(last):
+    weight = torch.ones(3000, 4)
+    weight[-1, -1] = last
+    assert snapshot.half_scale(weight) is None

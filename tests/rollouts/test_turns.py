@@ -1,0 +1,118 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+import rlhf
+from rlhf.rollouts import builtin
+from rlhf.rollouts.sampler import SamplingSettings
+from rlhf.runtime.batching import Cursor
+from tests.rollouts.test_builtin import (
+    assert_plain_log_probs,
+    requests_of,
+    sampler_of,
+    with_preamble,
+)
+from tests.tiny import make_letter_tokenizer, make_model
+
+SETTINGS = SamplingSettings(frozenset(range(50)))
+
+
+def first_turn(make_requests=requests_of):
+    return [replace(one, episode=number) for number, one in enumerate(make_requests(90))]
+
+
+def next_turn(requests, replies):
+    """Observations of several lengths, none among them."""
+    return [
+        replace(one, prompt_ids=one.prompt_ids + reply.ids + [60] * one.episode, seed=one.seed + 9)
+        for one, reply in zip(requests, replies, strict=True)
+    ]
+
+
+def count_tokens(model):
+    run = []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: run.append(ids[0].numel())
+    )
+    return run
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "gemma2"])
+@pytest.mark.parametrize("make_requests", [requests_of, with_preamble])
+def test_a_later_turn_runs_only_its_new_tokens(architecture, make_requests):
+    model = make_model(architecture)
+    plain, sampler, requests = copy.deepcopy(model), sampler_of(model), first_turn(make_requests)
+    replies, run = sampler.sample(requests, SETTINGS), count_tokens(model)
+    for going_on in (slice(None), slice(1, 4), slice(1)):
+        run.clear()
+        requests = next_turn(requests, replies)[going_on]
+        replies = sampler.sample(requests, SETTINGS)
+        assert sum(run) == sum(one.episode for one in requests) + sum(len(r.ids) for r in replies)
+        assert_plain_log_probs(plain, requests, replies)
+
+
+@pytest.mark.parametrize("tokens_a_wait", [1, 8])
+@pytest.mark.parametrize("make_requests", [requests_of, with_preamble])
+def test_only_a_batch_of_episodes_is_kept(make_requests, tokens_a_wait, monkeypatch):
+    monkeypatch.setitem(builtin._TOKENS_A_WAIT, "cpu", tokens_a_wait)
+    sampler, requests = sampler_of(make_model(), batch_size=3), first_turn(make_requests)
+    for _ in range(3):
+        replies = sampler.sample(requests, SETTINGS)
+        assert len(sampler._turns._pasts) == 3
+        assert_plain_log_probs(sampler.model, requests, replies)
+        requests = next_turn(requests, replies)
+
+
+@pytest.mark.parametrize("make_requests", [requests_of, with_preamble])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda one: replace(one, prompt_ids=[99, *one.prompt_ids[1:]]),
+        lambda one: replace(one, prompt_ids=one.prompt_ids[: -one.episode - 1]),
+        lambda one: replace(one, episode=0),
+        lambda one: replace(one, prompt_ids=[99], episode=None),
+    ],
+    ids=["rewritten", "no longer", "another's", "a stranger"],
+)
+def test_a_prompt_that_does_not_go_on_from_the_last_turn_is_run_whole(make_requests, change):
+    sampler, requests = sampler_of(make_model()), first_turn(make_requests)
+    requests = next_turn(requests, sampler.sample(requests, SETTINGS))
+    requests[3] = change(requests[3])
+    requests.reverse()
+    assert_plain_log_probs(sampler.model, requests, sampler.sample(requests, SETTINGS))
+
+
+@pytest.mark.parametrize("boundary", ["sync", "rest"])
+def test_no_cache_outlives_its_rollout(boundary):
+    sampler, requests = sampler_of(make_model()), first_turn(with_preamble)
+    requests = next_turn(requests, sampler.sample(requests, SETTINGS))
+    getattr(sampler, boundary)()
+    with torch.no_grad():
+        sampler.model.model.layers[0].self_attn.v_proj.weight.neg_()
+    assert_plain_log_probs(sampler.model, requests, sampler.sample(requests, SETTINGS))
+
+
+def test_a_trainers_episodes_run_each_token_once():
+    class Echo:
+        def reset(self):
+            pass
+
+        def step(self, text):
+            return "abcabc", 1.0, False
+
+    tokenizer = make_letter_tokenizer()
+    model = make_model(vocab_size=len(tokenizer))
+    trainer = rlhf.GRPOTrainer(
+        model,
+        args={"group_size": 4, "kl_coeff": 0.0, "max_turns": 4, "max_completion_length": 400},
+        train_dataset=[{"prompt": "fedfed"}],
+        processing_class=tokenizer,
+        environment=Echo,
+    )
+    trainer.begin()
+    run = count_tokens(model)
+    batch = trainer.collect(trainer.train_data, Cursor(1, 0), {})
+    assert [one.turns for one in batch.completions] == [4] * 4
+    assert sum(run) == 6 + sum(len(one.ids) - 1 for one in batch.completions)
