@@ -15,6 +15,7 @@ class Past:
 
     ids: list[int]
     layers: dict[int, list[Tensor]]
+    trunk: Trunk | None
 
 
 class Cache:
@@ -65,4 +66,4 @@ class Cache:
             layer: [store[row, :, :length].clone() for store in stores]
             for layer, stores in self.layers.items()
         }
-        return Past(ids, layers)
+        return Past(ids, layers, self.trunk)

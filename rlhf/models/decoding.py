@@ -16,6 +16,8 @@ from rlhf.models.patching import replaced_forwards
 from rlhf.models.probe import autocast
 from rlhf.models.scorer import PolicyScorer
 
+_QUERIES = 256  # in one call, or the mask of a long observation would grow with its square
+
 
 class _Prefill(PackedRow):
     """Computes each distinct prompt once, and gives every row its copy of the result."""
@@ -64,8 +66,9 @@ class _Resumption:
             if cache.trunk:
                 pairs = zip(cache.trunk.states[kernel.layer], states, strict=True)
                 states = [torch.cat(pair, 2) for pair in pairs]
-            bias = _bias(places, 0, states[0].shape[2], kernel.window, query)
-            outputs.append(kernel(queries, states[0], states[1], bias))
+            for some, at in zip(queries.split(_QUERIES, 2), places.split(_QUERIES), strict=True):
+                bias = _bias(at, 0, states[0].shape[2], kernel.window, query)
+                outputs.append(kernel(some, states[0], states[1], bias))
         return torch.cat(outputs, 2)
 
 
@@ -113,10 +116,13 @@ class _Step:
 class Decoder:
     """Each method that runs the model returns the next token's logits, a row each."""
 
-    def __init__(self, scorer: PolicyScorer, trunk: Trunk | None) -> None:
-        """Every prompt must start with the trunk, and go on past it."""
+    def __init__(self, scorer: PolicyScorer, beginning: list[int] | Past) -> None:
+        """Every prompt must start with `beginning`, or with its trunk, and go on past it."""
         self.scorer, self.device = scorer, scorer.device
-        self.cache = Cache(trunk)
+        if isinstance(beginning, Past):
+            self.cache = Cache(beginning.trunk)
+        else:
+            self.cache = Cache(Trunk(scorer.body, beginning, self.device) if beginning else None)
         self._places: Tensor | None = None  # the cache's lengths, on the device
         self._replayer = Replayer(type(scorer.body), self.device)
 

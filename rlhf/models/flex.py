@@ -16,12 +16,17 @@ DEVICES = ("cuda",)
 _TRIAL_LENGTHS = (200, 333)  # two, so that the trial compiles for any length
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
 
+_refused: set[str] = set()  # kinds of device
+
 
 @cache
 def _flex_attention(device_type: str) -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return flex_attention if device_type == "cpu" else torch.compile(flex_attention, dynamic=True)
+    if device_type == "cpu":
+        return flex_attention
+    # As one graph, so that too many recompilations raise: uncompiled, it stores every score.
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
 class TreeAttention:
@@ -55,8 +60,21 @@ class TreeAttention:
         )
 
 
+def refuse(device: torch.device, error: Exception) -> None:
+    """For a call that failed after the trial, since new strides or sizes are compiled anew."""
+    _explain(error)
+    _refused.add(device.type)
+
+
+def _explain(error: Exception) -> None:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    logger.warning(f"FlexAttention is not used, which is only slower: {error!r:.200}")
+
+
 def is_usable(kernel: Kernel, query: Tensor, key: Tensor) -> bool:
-    if query.device.type not in DEVICES or kernel.softcap or torch.is_inference_mode_enabled():
+    is_open = query.device.type in DEVICES and query.device.type not in _refused
+    if not is_open or kernel.softcap or torch.is_inference_mode_enabled():
         return False
     shape = (query.shape[1], key.shape[1], query.shape[3])
     return _passes_trial(query.device, query.dtype, *shape, torch.is_grad_enabled())
@@ -93,6 +111,6 @@ def _passes_trial(
                 if not error <= _TOLERANCE[dtype]:
                     raise ValueError(f"it was off by {error:.1e}")
     except Exception as error:  # the compiler and the kernels have their own types
-        logger.warning(f"FlexAttention is not used, which is only slower: {error!r:.200}")
+        _explain(error)
         return False
     return True

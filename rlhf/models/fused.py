@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from rlhf.models.attention import Kernel, Layout
 from rlhf.models.patching import Forwards
-from rlhf.models.products import is_projectable
+from rlhf.models.products import in_effect, is_altered, is_projectable
 from rlhf.models.projection import Projection
 
 # The tests hold each of these to its own forward pass, and the probe each model that is loaded.
@@ -25,12 +25,11 @@ def _is_fusable(layer: Any) -> bool:
         return False
     attention, mlp = layer.self_attn, layer.mlp
     parts = [layer, *layer.children(), *attention.children(), *mlp.children()]
-    if any("forward" in vars(part) or _has_hooks(part) for part in parts):
-        return False
     linears = [one for owner in (attention, mlp) for one in _projections(owner)]
     return (
-        all(_is_stock(part) for part in parts if part not in linears)
-        and all(map(is_projectable, linears))
+        not any(map(is_altered, layer.modules()))
+        and all(_is_stock(part) for part in parts if part not in linears)
+        and all(is_projectable(in_effect(one)) for one in linears)
         and mlp.config.hidden_act == "silu"
     )
 
@@ -43,9 +42,8 @@ def _is_stock(module: nn.Module) -> bool:
     return type(module).__module__.startswith("transformers.")
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    before = module._forward_pre_hooks or module._backward_pre_hooks
-    return bool(before or module._forward_hooks or module._backward_hooks)
+def _layers(owner: nn.Module, *names: str) -> list[nn.Module]:
+    return [in_effect(getattr(owner, f"{name}_proj")) for name in names]
 
 
 def _normed(epsilon: Tensor, rows: Tensor, gain: Tensor) -> Tensor:
@@ -57,10 +55,10 @@ class _FusedLayer:
     def __init__(self, layer: Any) -> None:
         attention, mlp, norm = layer.self_attn, layer.mlp, layer.input_layernorm
         normed = partial(_normed, torch.tensor(norm.variance_epsilon))
-        self.inward = Projection([attention.q_proj, attention.k_proj, attention.v_proj], normed)
-        self.outward = Projection([attention.o_proj])
-        self.widen = Projection([mlp.gate_proj, mlp.up_proj], normed)
-        self.narrow = Projection([mlp.down_proj], lambda gate, up: silu(gate).mul_(up))
+        self.inward = Projection(_layers(attention, "q", "k", "v"), normed)
+        self.outward = Projection(_layers(attention, "o"))
+        self.widen = Projection(_layers(mlp, "gate", "up"), normed)
+        self.narrow = Projection(_layers(mlp, "down"), lambda gate, up: silu(gate).mul_(up))
         self.gains = [norm.weight, layer.post_attention_layernorm.weight]
 
         config, self.size = attention.config, attention.head_dim

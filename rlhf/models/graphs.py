@@ -61,6 +61,8 @@ class Replayer:
             replay = record(step, self._inputs)
             if not (replay() - expected).norm() <= 1e-2 * expected.norm():
                 raise ValueError("a replay did not match the plain step")
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # CUDA and the model's own code have their own types
             logger.warning(f"CUDA graphs are not used, which is only slower: {error!r:.200}")
             _refused.add(self._kind)

@@ -105,6 +105,7 @@ class PackedRow:
         self._all_keys = torch.cat(self._keys).to(device)
         self._biases: dict[int | None, list[Tensor | None]] = {}
         self._tree: flex.TreeAttention | None = None
+        self._by_flex: dict[int, bool] = {}
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._trunk:
@@ -112,12 +113,24 @@ class PackedRow:
                 torch.cat([shared.to(own.dtype), own], dim=2)
                 for shared, own in zip(self._trunk.states[kernel.layer], (key, value), strict=True)
             )
-        if len(self._blocks) > 1 and flex.is_usable(kernel, query, key):
-            self._tree = self._tree or flex.TreeAttention(
-                self._last_descendants(), self._key_positions, self._offset, query.device
+        if kernel.layer not in self._by_flex:  # a recomputation must go the same way
+            self._by_flex[kernel.layer] = len(self._blocks) > 1 and flex.is_usable(
+                kernel, query, key
             )
-            return self._tree(kernel, query, key, value)
-        return self._attend_by_block(kernel, query, key, value)
+            if self._by_flex[kernel.layer]:
+                try:
+                    return self._attend_at_once(kernel, query, key, value)
+                except Exception as error:  # the compiler and the kernels have their own types
+                    flex.refuse(query.device, error)
+                    self._by_flex[kernel.layer] = False
+        attend = self._attend_at_once if self._by_flex[kernel.layer] else self._attend_by_block
+        return attend(kernel, query, key, value)
+
+    def _attend_at_once(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self._tree = self._tree or flex.TreeAttention(
+            self._last_descendants(), self._key_positions, self._offset, query.device
+        )
+        return self._tree(kernel, query, key, value)
 
     def _last_descendants(self) -> Tensor:
         """The row lists the tree depth first, so a token is seen by the tokens up to this one."""

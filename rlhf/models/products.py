@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -29,6 +30,20 @@ def products(
     return forwards
 
 
+def in_effect(layer: Any) -> Any:
+    """The layer under an adapter that is switched off, as a reference's is."""
+    is_off = type(layer) is lora.Linear and layer.disable_adapters and not layer.merged
+    return layer.base_layer if is_off else layer
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    before = module._forward_pre_hooks or module._backward_pre_hooks
+    return bool(
+        "forward" in vars(module) or before or module._forward_hooks or module._backward_hooks
+    )
+
+
 def is_projectable(layer: Any) -> bool:
     return (_is_plain(layer) or _is_simple_lora(layer)) and all(
         one.is_cpu and one.dtype == torch.float32 for one in layer.parameters()
@@ -38,20 +53,25 @@ def is_projectable(layer: Any) -> bool:
 def _linear_layers(module: nn.Module, leaving: set[nn.Module]) -> Iterator[Any]:
     if _is_plain(module) or _is_simple_lora(module):
         yield module
-    elif module not in leaving:
+    elif (inner := in_effect(module)) is not module:
+        yield from _linear_layers(inner, leaving)
+    # Other adapters may change the weight of the layer that they wrap while it runs.
+    elif module not in leaving and not isinstance(module, BaseTunerLayer):
         for child in module.children():
             yield from _linear_layers(child, leaving)
 
 
 def _is_plain(module: nn.Module) -> bool:
     """Quantized and sharded layers have a weight, or a forward, of their own."""
-    return type(module) is nn.Linear and type(module.weight) is nn.Parameter
+    is_linear = type(module) is nn.Linear and "forward" not in vars(module)
+    return is_linear and type(module.weight) is nn.Parameter
 
 
 def _is_simple_lora(module: Any) -> bool:
     return (
         type(module) is lora.Linear
         and _is_plain(module.base_layer)
+        and not any(map(is_altered, module.modules()))
         and not (module.lora_variant or module.merged or module.disable_adapters)
         and len(module.active_adapters) == 1
         and module.active_adapters[0] in module.lora_B

@@ -16,7 +16,9 @@ from torch.nn.functional import pad
 from rlhf.models import snapshot
 
 _FEW_ROWS = 64
-_STEPS_BEFORE_SNAPSHOT = 32  # making one takes as long as it saves in about 60 decoding steps
+_STEPS_BEFORE_SNAPSHOT = (
+    32  # a snapshot takes dozens of steps to repay, so short rollouts make none
+)
 _SMALLEST_ONEDNN_WEIGHT = 2**16  # below this, the call costs more than the product
 # On AMD's processors the default library leaves AVX-512 unused, and oneDNN does not.
 _PREFERS_ONEDNN = (
@@ -93,7 +95,7 @@ class Projection:
         rows = self.prepare(*inputs)
         if len(rows) <= _FEW_ROWS and torch.is_inference_mode_enabled():
             self._steps += 1
-            if self._steps > _STEPS_BEFORE_SNAPSHOT and snapshot.IS_AVAILABLE:
+            if self._steps > _STEPS_BEFORE_SNAPSHOT and snapshot.IS_AVAILABLE and self._snapshot:
                 return self._with_biases(self._from_snapshot(rows))
         return self.run(rows)[0]
 
@@ -109,9 +111,13 @@ class Projection:
         return outputs
 
     @cached_property
-    def _snapshot(self) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    def _snapshot(self) -> Any:
         ups = [part.weight[:, :0] if part.up is None else part.up for part in self.parts]
-        return snapshot.snapshot([part.weight for part in self.parts]), torch.block_diag(*ups).t()
+        try:
+            product = snapshot.snapshot([part.weight for part in self.parts])
+        except (RuntimeError, MemoryError):  # with no room for it, decoding is only slower
+            return None
+        return product, torch.block_diag(*ups).t()
 
     def _from_snapshot(self, rows: Tensor) -> Sequence[Tensor]:
         product, ups = self._snapshot

@@ -17,6 +17,7 @@ from rlhf.models.fused import fused_layers
 from rlhf.models.head import Head
 from rlhf.models.packing import PackedRow, Trunk
 from rlhf.models.patching import Forwards, replaced_forwards
+from rlhf.models.positions import warn_of_rescaled_positions
 from rlhf.models.probe import Plan, autocast
 from rlhf.models.products import products
 from rlhf.types import Batch, Completion, Group, TokenScores, pad
@@ -87,6 +88,7 @@ class Scorer(nn.Module):
             # Nothing that is scored depends on the last scored token, or on those after it.
             sequences.append(prompt + completion.ids[: int(scored[-1]) if len(scored) else 0])
             places.append(scored + len(prompt) - 1)
+        warn_of_rescaled_positions(self.body, max(map(len, sequences)))
         options = {"output_router_logits": True} if self._with_router else {}
         if self.plan.packed:
             row = PackedRow(sequences, self.device, self._trunk)

@@ -1,7 +1,7 @@
 """A copy of float32 weights, laid out for products with few rows on an x86 CPU.
 
 Such a product is bound by reading the weights. Most checkpoints are released in 16 bits, so frozen
-weights fit a copy of half the size with nothing lost, and the arithmetic stays in float32.
+weights fit a copy of half the size, and the arithmetic stays in float32.
 """
 
 import math
@@ -30,7 +30,8 @@ def snapshot(weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
 def half_scale(weight: Tensor) -> float | None:
     """A power of 2 that makes `weight` fit float16, if there is one.
 
-    The largest weight goes to the top of the range, so none is off by more than 2**-39 of it.
+    The largest weight goes to the top of the range. Only weights under 2**-28 of it can then round,
+    by 2**-39 of it at most, which is far below float32's own rounding of a sum.
     """
     has_kernels = torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
         torch.ops.quantized, "linear_prepack_fp16"

@@ -11,7 +11,6 @@ from transformers import GenerationConfig
 
 from rlhf.console import logger
 from rlhf.models.decoding import Decoder, decoding
-from rlhf.models.packing import Trunk
 from rlhf.models.probe import autocast
 from rlhf.models.scorer import PolicyScorer
 from rlhf.rollouts.choosing import Row, extend
@@ -30,12 +29,9 @@ class BuiltinSampler(Sampler):
 
     def __init__(self, model: Any, scorer: PolicyScorer, batch_size: int) -> None:
         self.model, self.scorer, self.batch_size = model, scorer, batch_size
-        self._turns = Turns(0)
+        self.end_episodes()
 
-    def sync(self) -> None:
-        self._turns = Turns(0)
-
-    def rest(self) -> None:
+    def end_episodes(self) -> None:
         self._turns = Turns(0)
 
     def sample(
@@ -53,7 +49,7 @@ class BuiltinSampler(Sampler):
                 if not memory.is_out_of_memory(error) or self.batch_size == 1:
                     raise
             rows.clear()
-            self._turns = Turns(0)
+            self.end_episodes()
             memory.release_all()
             self.batch_size = max(1, min(self.batch_size, len(requests)) // 2)
             logger.warning(f"Out of memory: sampler_batch_size is now {self.batch_size}.")
@@ -67,11 +63,12 @@ class BuiltinSampler(Sampler):
     def _decode(self, rows: list[Row], settings: SamplingSettings) -> None:
         device, live = self.scorer.device, list[Row]()
         self._turns.hand_out(rows)
+        self._turns = Turns(self.batch_size)
         returning = deque([row] for row in rows if row.past)
         queue = deque(self._groups([row for row in rows if not row.past]))
         with decoding(self.scorer):
-            trunk = self._turns.trunk if returning else self._trunk_of(rows)
-            decoder, self._turns = Decoder(self.scorer, trunk), Turns(self.batch_size)
+            past = returning[0][0].past if returning else None
+            decoder = Decoder(self.scorer, past or _common_beginning(_prompts(rows)))
             while live or returning or queue:
                 last = torch.tensor([row.ids[-1] for row in live], device=device)
                 logits = [decoder.step(last)] if live else []
@@ -89,13 +86,6 @@ class BuiltinSampler(Sampler):
                 extend(live, torch.cat(logits) if logits[1:] else logits[0], settings, steps)
                 self._turns.keep(live, decoder.cache)
                 live = [live[place] for place in decoder.drop([row.is_finished for row in live])]
-
-    def _trunk_of(self, rows: list[Row]) -> Trunk | None:
-        prompts = _prompts(rows)
-        length = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
-        if length < _SHORTEST_TRUNK or len(prompts) == 1:
-            return None
-        return Trunk(self.scorer.body, prompts[0][:length], self.scorer.device)
 
     def _generate(self, rows: list[Row], settings: SamplingSettings) -> None:
         """For models that keep their own cache. One group at a time, so nothing is padded."""
@@ -134,6 +124,11 @@ class BuiltinSampler(Sampler):
 
 def _prompts(rows: list[Row]) -> list[list[int]]:
     return [row.request.prompt_ids for row in rows]
+
+
+def _common_beginning(prompts: list[list[int]]) -> list[int]:
+    length = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+    return prompts[0][:length] if length >= _SHORTEST_TRUNK and len(prompts) > 1 else []
 
 
 def _take(queue: deque[list[Row]], room: int) -> list[Row]:

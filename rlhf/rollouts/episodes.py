@@ -95,6 +95,7 @@ class EpisodeRunner:
                 if not live:
                     break
         finally:
+            sampler.end_episodes()
             for episode in episodes:
                 if hasattr(episode.environment, "close"):
                     concurrency.resolved(episode.environment.close(), _STEP_SECONDS)

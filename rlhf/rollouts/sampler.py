@@ -14,7 +14,7 @@ class SampleRequest:
     prompt_ids: list[int]
     max_tokens: int
     seed: int
-    episode: int | None = None  # the same for turns that continue each other, within a rollout
+    episode: int | None = None  # the same for turns that continue each other, until `end_episodes`
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Sampler(Protocol):
 
     def sync(self) -> None:
         """Take the policy's weights before a rollout. Every process calls this together."""
+        return
+
+    def end_episodes(self) -> None:
+        """No later request goes on from an earlier one."""
         return
 
     def rest(self) -> None:

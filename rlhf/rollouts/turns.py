@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from rlhf.models.cache import Cache, Past
-from rlhf.models.packing import Trunk
 from rlhf.rollouts.choosing import Row
 
 
@@ -11,7 +10,6 @@ class Turns:
     """The caches of up to `limit` episodes. The others are run again from their start."""
 
     def __init__(self, limit: int) -> None:
-        self.trunk: Trunk | None = None
         self._limit = limit
         self._pasts: dict[int | None, Past] = {}
 
@@ -19,13 +17,13 @@ class Turns:
         for place, row in enumerate(live):
             episode = row.request.episode
             if row.has_stopped and episode is not None and len(self._pasts) < self._limit:
-                self.trunk = cache.trunk
                 self._pasts[episode] = cache.copy_out(place, row.request.prompt_ids + row.ids[:-1])
 
     def hand_out(self, rows: Sequence[Row]) -> None:
         """Give each row its past, if it goes on from it, and forget the rest."""
         pasts, self._pasts = self._pasts, {}
-        if self.trunk and not all(_goes_on(row, self.trunk.ids) for row in rows):
+        trunk = next((past.trunk for past in pasts.values()), None)  # they share it
+        if trunk and not all(_goes_on(row, trunk.ids) for row in rows):
             return
         for row in rows:
             past = pasts.pop(row.request.episode, None)

@@ -18,9 +18,9 @@ class GatheringSampler(BuiltinSampler):
 
     def __init__(self, trainer: "OnlineTrainer") -> None:
         self.trainer, self.batch_size = trainer, trainer.args.sampler_batch_size
+        self.end_episodes()
 
     def sync(self) -> None:
-        super().sync()
         trainer = self.trainer
         twin: Scorer = trainer.engine.placement.worker(trainer.scorer)
         model = trainer.policy.transformer
@@ -28,7 +28,6 @@ class GatheringSampler(BuiltinSampler):
         self.scorer = trainer.scorer_of(self.model)
 
     def rest(self) -> None:
-        super().rest()
         del self.model, self.scorer
 
 

@@ -73,7 +73,7 @@ def compare_samplers(options: argparse.Namespace) -> None:
                 replace(one, prompt_ids=one.prompt_ids + reply.ids + prompts[0][-TURN_TOKENS:])
                 for one, reply in zip(turn, replies, strict=True)
             ]
-        sampler.rest()
+        sampler.end_episodes()
         return lengths
 
     settings_of_turns = SamplingSettings(frozenset(range(0, len(trainer.processing_class), 10)))

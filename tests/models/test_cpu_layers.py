@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,11 +8,12 @@ from peft import get_peft_model
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
 
-from rlhf.models import projection, snapshot
+from rlhf.models import projection, snapshot, weights
+from rlhf.models.fused import fused_layers
 from rlhf.models.probe import probe
 from rlhf.models.scorer import PolicyScorer
 from rlhf.types import Batch, Completion, Group
-from tests.models.test_scorer import assert_same_as_plain
+from tests.models.test_scorer import assert_same_as_plain, padded_log_probs, random_batch
 from tests.tiny import lora, make_model
 
 needs_x86 = pytest.mark.skipif(not snapshot.IS_AVAILABLE, reason="it is for x86 processors")
@@ -64,7 +67,7 @@ def test_a_fused_layer_stores_no_output_of_a_norm_or_an_activation():
         """Numbers a token."""
         model = get_peft_model(make_model(num_hidden_layers=layers), lora(r=2)).get_base_model()
         scorer, sizes = PolicyScorer(model, probe(model, torch.float32)), {}
-        weights = {one.data_ptr() for one in model.parameters()}
+        places = {one.data_ptr() for one in model.parameters()}
 
         def keep(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -73,7 +76,7 @@ def test_a_fused_layer_stores_no_output_of_a_norm_or_an_activation():
         with scorer.running(), torch.autograd.graph.saved_tensors_hooks(keep, lambda one: one):
             states, _ = scorer.states(Batch.of([Group([1], [Completion([3] * 100)])]))
         assert states.requires_grad
-        return sum(size for place, size in sizes.items() if place not in weights) / 4 / 100
+        return sum(size for place, size in sizes.items() if place not in places) / 4 / 100
 
     residuals, gate_and_up, adapters = 2 * 32, 2 * 48, 7 * 2
     attention = 32 + 16 + 16 + 32 + 4 + 8  # queries, keys, values, output, log-sums, a rotation
@@ -90,13 +93,15 @@ def test_a_layer_whose_class_was_patched_is_not_fused(monkeypatch):
 @needs_x86
 @pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_snapshot_holds_the_weights_exactly(dtype, size):
+def test_a_snapshot_rounds_only_the_very_smallest_weights(dtype, size):
     torch.manual_seed(0)
-    weight = (size * torch.randn(1100, 24) * torch.logspace(-4, 0, 24)).to(dtype).float()
-    weight[weight.abs() < size * 1e-8] = 0
+    weight = (size * torch.randn(1100, 24) * torch.logspace(-9, 0, 24)).to(dtype).float()
     before = weight.clone()
     assert (snapshot.half_scale(weight) is not None) == (dtype == torch.bfloat16)
-    assert torch.equal(snapshot.snapshot(weight.split(700))(torch.eye(24)).t(), before)
+    error = (snapshot.snapshot(weight.split(700))(torch.eye(24)).t() - before).abs()
+    largest = before.abs().max()
+    assert error.max() <= 2**-39 * largest
+    assert not error[before.abs() >= 2**-28 * largest].any()
     assert torch.equal(weight, before)
 
 
@@ -105,3 +110,41 @@ def test_one_weight_that_does_not_fit_keeps_the_snapshot_in_float32(last):
     weight = torch.ones(3000, 4)
     weight[-1, -1] = last
     assert snapshot.half_scale(weight) is None
+
+
+def double_the_output(layer):
+    layer.register_forward_hook(lambda _, __, output: 2 * output)
+
+
+def double_by_its_own_forward(layer):
+    layer.forward = types.MethodType(lambda self, rows: 2 * type(self).forward(self, rows), layer)
+
+
+@pytest.mark.parametrize("alter", [double_the_output, double_by_its_own_forward])
+@pytest.mark.parametrize(
+    "name", ["gate_proj", "up_proj", "up_proj.base_layer", "up_proj.lora_B.default"]
+)
+def test_what_a_user_did_to_a_layer_is_kept(name, alter):
+    adapter = lora(init_lora_weights=False, target_modules=["up_proj"])
+    model = get_peft_model(make_model(), adapter).eval()
+    alter(model.get_base_model().model.layers[0].mlp.get_submodule(name))
+    assert_same_as_plain(model)
+
+
+def test_an_adapter_on_a_parameter_is_trained():
+    adapter = lora(
+        init_lora_weights=False, target_modules=["v_proj"], target_parameters=["up_proj.weight"]
+    )
+    assert_same_as_plain(get_peft_model(make_model(), adapter).eval())
+
+
+@torch.no_grad()
+def test_a_reference_with_its_adapter_off_is_fused_and_equals_the_base():
+    model, batch = make_model(), random_batch()
+    expected = padded_log_probs(model, batch)
+    get_peft_model(model, lora(init_lora_weights=False)).eval()
+    plan = probe(model, torch.float32)
+    scorer = PolicyScorer(weights.frozen_copy(model, without_adapter=True), plan)
+    assert len(fused_layers(scorer)) == 2
+    with scorer.running():
+        assert_close(scorer(batch).log_probs, expected, atol=1e-4, rtol=1e-4)

@@ -9,8 +9,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf import SFTConfig
+from rlhf.errors import ModelError
 from rlhf.models import flex, projection, snapshot
 from rlhf.models.packing import PackedRow
+from rlhf.models.policy import Policy
 from rlhf.models.probe import probe
 from rlhf.models.scorer import PolicyScorer
 from rlhf.runtime.batching import Planner
@@ -18,7 +20,7 @@ from rlhf.runtime.distributed import Cluster
 from rlhf.runtime.engine import Engine, Objective
 from rlhf.runtime.learner import Learner
 from rlhf.types import Batch, Completion, Group, Loss, pad
-from tests.tiny import ARCHITECTURES, UNPACKABLE, lora, make_model, plain_log_probs
+from tests.tiny import ARCHITECTURES, UNPACKABLE, lora, make_model, make_tokenizer, plain_log_probs
 
 
 def random_batch(seed=0):
@@ -307,3 +309,55 @@ def test_a_shared_beginning_counts_towards_a_pass_up_to_half_of_it(prompt, rows_
     stage = planner._shared([[row] for row in range(len(replies))])
     assert len(stage.beginning) == prompt - 1
     assert len(stage.passes[0]) == rows_a_pass
+
+
+@torch.no_grad()
+def test_a_flex_call_that_fails_after_its_trial_falls_back(monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("no kernel for these strides")
+
+    for name, value in {
+        "DEVICES": ("cpu",),
+        "_refused": set(),
+        "_passes_trial": lambda *_: True,
+    }.items():
+        monkeypatch.setattr(flex, name, value)
+    monkeypatch.setattr(flex.TreeAttention, "__call__", fail)
+    model, batch = make_model(), random_batch()
+    found = PolicyScorer(model, probe(model, torch.float32))(batch).log_probs
+    assert_close(found, padded_log_probs(model, batch), atol=1e-4, rtol=1e-4)
+    assert caplog.text.count("FlexAttention is not used") == 1
+
+
+@pytest.mark.parametrize(
+    ("context", "rope"),
+    [
+        (60, {"rope_type": "dynamic"}),
+        (
+            120,
+            {
+                "rope_type": "longrope",
+                "original_max_position_embeddings": 60,
+                "short_factor": [1.0] * 4,
+                "long_factor": [2.0] * 4,
+            },
+        ),
+    ],
+)
+@torch.no_grad()
+def test_a_row_long_enough_to_rescale_its_neighbours_is_warned_of(context, rope, caplog):
+    rope = {**rope, "rope_theta": 1e4, "factor": 2.0}
+    model = make_model(max_position_embeddings=context, rope_parameters=rope)
+    scorer, short = PolicyScorer(model, probe(model, torch.float32)), [9, 8, 7, 6]
+    expected = plain_log_probs(model, [5], short)
+    for length, is_rescaled in ((60, False), (61, True)):
+        batch = Batch.of([Group([5], [Completion(short), Completion([4] * length)])])
+        found = scorer(batch).log_probs[0, :4]
+        assert torch.allclose(found, expected, atol=1e-4) != is_rescaled
+        assert ("Set max_length=60" in caplog.text) == is_rescaled
+
+
+def test_activated_lora_is_refused():
+    adapter = lora(alora_invocation_tokens=[5], task_type="CAUSAL_LM")
+    with pytest.raises(ModelError, match="alora_invocation_tokens"):
+        Policy(make_model(), make_tokenizer(), adapter).load(torch.device("cpu"), False, 0)

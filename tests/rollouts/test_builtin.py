@@ -89,7 +89,7 @@ def test_a_bfloat16_base_is_untouched_by_100_rollouts():
     model = get_peft_model(make_model().bfloat16(), lora(init_lora_weights=False)).get_base_model()
     before, sampler = weights_of(model), sampler_of(model, dtype=torch.bfloat16)
     for seed in range(100):
-        assert sampler.sample([SampleRequest([5], 1, seed)], SamplingSettings(NO_STOP))[0].ids
+        assert sampler.sample([SampleRequest([5], 2, seed)], SamplingSettings(NO_STOP))[0].ids
     assert same_weights(weights_of(model), before)
 
 
@@ -221,9 +221,12 @@ def test_fused_layers_give_the_models_own_log_probs(architecture, changes, relea
 
 
 @pytest.mark.parametrize("requests", [requests_of(90), with_preamble(90)], ids=["bare", "preamble"])
-@pytest.mark.parametrize("is_faithful", [True, False])
-def test_replayed_steps_equal_plain_ones_or_are_refused(requests, is_faithful, monkeypatch, caplog):
+@pytest.mark.parametrize(("is_faithful", "tokens_a_wait"), [(True, 1), (True, 8), (False, 8)])
+def test_replayed_steps_equal_plain_ones_or_are_refused(
+    requests, is_faithful, tokens_a_wait, monkeypatch, caplog
+):
     """A stand-in for a CUDA graph, which like one holds on to the tensors it was recorded with."""
+    monkeypatch.setitem(builtin._TOKENS_A_WAIT, "cpu", tokens_a_wait)
     replays = []
 
     def record(step, inputs):
@@ -260,12 +263,14 @@ def test_waiting_for_the_device_less_often_changes_no_sample(make_requests, monk
     assert_plain_log_probs(sampler.model, make_requests(40), found)
 
 
-def test_nothing_passes_between_host_and_device_within_a_stretch(monkeypatch):
+def test_no_list_becomes_a_tensor_and_no_tensor_is_read_within_a_stretch(monkeypatch):
     crossings = []
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function.__name__ in ("tensor", "tolist", "item", "cpu", "__bool__", "__int__"):
+            is_from_host = function.__name__ in ("tensor", "as_tensor")
+            reads = ("tolist", "item", "cpu", "nonzero", "unique", "__bool__", "__int__")
+            if is_from_host or function.__name__ in reads:
                 crossings.append(function.__name__)
             return function(*args, **(kwargs or {}))
 
@@ -291,3 +296,25 @@ def test_only_a_long_rollout_copies_the_weights_and_only_while_it_lasts(limit, c
     monkeypatch.setattr(snapshot, "snapshot", watched)
     sampler_of(make_model()).sample(requests_of(limit), SamplingSettings(NO_STOP))
     assert [one() for one in made] == [None] * copies
+
+
+def test_it_decodes_without_a_snapshot_that_does_not_fit(monkeypatch):
+    def fail(weights):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    monkeypatch.setattr(snapshot, "snapshot", fail)
+    sampler = sampler_of(make_model())
+    found = sampler.sample(requests_of(45), SamplingSettings(NO_STOP))
+    assert_plain_log_probs(sampler.model, requests_of(45), found)
+    assert sampler.batch_size == 64
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_it_samples_from_an_adapter_on_a_parameter(dtype):
+    adapter = lora(init_lora_weights=False, target_modules=[], target_parameters=["v_proj.weight"])
+    model = get_peft_model(make_model(), adapter).get_base_model().eval()
+    (found,) = sampler_of(model, dtype=dtype).sample(
+        [SampleRequest([5], 40, 0)], SamplingSettings(NO_STOP)
+    )
+    error = torch.tensor(found.log_probs) - plain_log_probs(model, [5], found.ids)
+    assert error.abs().mean() < (1e-4 if dtype == torch.float32 else 0.1)

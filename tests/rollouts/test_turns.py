@@ -8,6 +8,7 @@ import rlhf
 from rlhf.rollouts import builtin
 from rlhf.rollouts.sampler import SamplingSettings
 from rlhf.runtime.batching import Cursor
+from tests.models.test_scorer import LargestTensor
 from tests.rollouts.test_builtin import (
     assert_plain_log_probs,
     requests_of,
@@ -84,11 +85,10 @@ def test_a_prompt_that_does_not_go_on_from_the_last_turn_is_run_whole(make_reque
     assert_plain_log_probs(sampler.model, requests, sampler.sample(requests, SETTINGS))
 
 
-@pytest.mark.parametrize("boundary", ["sync", "rest"])
-def test_no_cache_outlives_its_rollout(boundary):
+def test_no_cache_outlives_its_episodes():
     sampler, requests = sampler_of(make_model()), first_turn(with_preamble)
     requests = next_turn(requests, sampler.sample(requests, SETTINGS))
-    getattr(sampler, boundary)()
+    sampler.end_episodes()
     with torch.no_grad():
         sampler.model.model.layers[0].self_attn.v_proj.weight.neg_()
     assert_plain_log_probs(sampler.model, requests, sampler.sample(requests, SETTINGS))
@@ -116,3 +116,15 @@ def test_a_trainers_episodes_run_each_token_once():
     batch = trainer.collect(trainer.train_data, Cursor(1, 0), {})
     assert [one.turns for one in batch.completions] == [4] * 4
     assert sum(run) == 6 + sum(len(one.ids) - 1 for one in batch.completions)
+    assert not trainer.sampler._turns._pasts
+
+
+def test_a_long_observation_needs_no_mask_of_its_length_squared():
+    sampler = sampler_of(make_model(max_position_embeddings=4096))
+    (request,) = first_turn()[:1]
+    (reply,) = sampler.sample([request], SETTINGS)
+    request = replace(request, prompt_ids=request.prompt_ids + reply.ids + [60, 61] * 1000)
+    with LargestTensor() as largest:
+        found = sampler.sample([request], SETTINGS)
+    assert largest.elements < 2000**2 / 4
+    assert_plain_log_probs(sampler.model, [request], found)
