@@ -29,10 +29,8 @@ def measure_apart(name: str, peer: dict[str, Any] | None, seed: int) -> dict[str
     return result
 
 
-def run(
-    name: str, peer: dict[str, Any] | None, seed: int, machine: dict[str, float]
-) -> list[float]:
-    """Prints a row for each seed. Returns the cost that is compared, and the peak memory."""
+def run(name: str, peer: dict[str, Any] | None, seed: int) -> tuple[float, float, dict[str, Any]]:
+    """Prints a row for each seed. Returns the cost that is compared, the peak and a result."""
     work = WORKLOADS[name]
     is_race = work.data == "sums"
     results = [
@@ -40,11 +38,6 @@ def run(
     ]
     for result in results:
         seconds, tokens = result["seconds"], result["tokens"]
-        share = ""
-        if peer is None and not is_race and machine:
-            share = (
-                f"{floor_seconds(work, result['steps'], *result['weights'], machine) / seconds:.0%}"
-            )
         phases = [f"{phase} {one:.1f}" for phase, one in result["phases"].items() if one >= 0.05]
         cells = [
             name,
@@ -54,12 +47,21 @@ def run(
             tokens,
             f"{1000 * seconds / tokens:.1f}",
             f"{result['peak_gb']:.2f}",
-            share,
             ", ".join(phases),
         ]
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
     costs = sorted(one["seconds"] / (1 if is_race else one["tokens"]) for one in results)
-    return [costs[len(costs) // 2], max(one["peak_gb"] for one in results)]
+    return costs[len(costs) // 2], max(one["peak_gb"] for one in results), results[0]
+
+
+def print_floors(results: dict[str, dict[str, Any]], trials: list[dict[str, float]]) -> None:
+    """By the machine's best trial: a slow moment would flatter every row."""
+    machine = {key: max(one[key] for one in trials) for key in trials[0]}
+    print(f"\nAt {machine['operations'] / 1e9:.0f} GFLOP/s and {machine['bytes'] / 1e9:.0f} GB/s:")
+    for name, result in results.items():
+        if WORKLOADS[name].data != "sums":
+            floor = floor_seconds(WORKLOADS[name], result["steps"], *result["weights"], machine)
+            print(f"{name}: a floor of {floor:.1f} s, {floor / result['seconds']:.0%} of our time")
 
 
 def main() -> None:
@@ -96,22 +98,22 @@ def main() -> None:
         compare_samplers(options)
         return
 
-    machine = {}
-    if options.dtype == "float32" and not torch.cuda.is_available():
-        machine = measure_machine()
-        print(f"{machine['operations'] / 1e9:.0f} GFLOP/s, {machine['bytes'] / 1e9:.0f} GB/s\n")
-    print("| Work | Trainer | Steps | Seconds | Tokens | ms a token | Peak GB | Floor | Phases |")
-    print("|---" * 9 + "|")
-    verdicts = []
+    print("| Work | Trainer | Steps | Seconds | Tokens | ms a token | Peak GB | Phases |")
+    print("|---" * 8 + "|")
+    verdicts, results, trials = [], {}, []
     for name in wanted:
-        cost, peak = run(name, None, options.seed, machine)
+        if options.dtype == "float32" and not torch.cuda.is_available():
+            trials.append(measure_machine())
+        cost, peak, results[name] = run(name, None, options.seed)
         peers = [] if options.alone else WORKLOADS[name].peers[: None if options.sweep else 1]
         if peers:
-            their_cost, their_peak = min(run(name, peer, options.seed, machine) for peer in peers)
+            their_cost, their_peak = min(run(name, peer, options.seed)[:2] for peer in peers)
             verdicts.append(
                 f"{name}: {their_cost / cost:.2f}x TRL's speed, {peak / their_peak:.2f}x its memory"
             )
     print("", *verdicts, sep="\n")
+    if trials:
+        print_floors(results, trials)
 
 
 if __name__ == "__main__":
