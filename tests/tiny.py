@@ -229,3 +229,12 @@ def small_run(method, **changes):
         "config": config | changes,
         "reward_fn": varied_reward,
     }
+
+
+def count_tokens(model):
+    """A list that gains the number of tokens in each later call of the model."""
+    run = []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: run.append(ids[0].numel())
+    )
+    return run

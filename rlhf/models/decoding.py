@@ -64,8 +64,7 @@ class _Resumption:
                 store[row, :, : kept.shape[1]] = kept
             states = [store[row, None, :, : cache.lengths[row]] for store in stores]
             if cache.trunk:
-                pairs = zip(cache.trunk.states[kernel.layer], states, strict=True)
-                states = [torch.cat(pair, 2) for pair in pairs]
+                states = cache.trunk.followed_by(kernel.layer, *states)
             for some, at in zip(queries.split(_QUERIES, 2), places.split(_QUERIES), strict=True):
                 bias = _bias(at, 0, states[0].shape[2], kernel.window, query)
                 outputs.append(kernel(some, states[0], states[1], bias))
@@ -98,7 +97,7 @@ class _Step:
         if cache.trunk:
             shared = cache.trunk.states[kernel.layer]
             output = self._with_trunk(kernel, folded, keys, values, *shared)
-        elif query.is_cpu and query.dtype == torch.float32:  # its tiled kernel suits many queries
+        elif query.is_cpu and query.dtype == torch.float32:  # faster than SDPA for so few queries
             output = kernel.weights(folded @ keys.mT, query, self.biases[kernel.window]) @ values
         else:
             output = kernel(folded, keys, values, self.biases[kernel.window])

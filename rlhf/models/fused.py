@@ -25,17 +25,13 @@ def _is_fusable(layer: Any) -> bool:
         return False
     attention, mlp = layer.self_attn, layer.mlp
     parts = [layer, *layer.children(), *attention.children(), *mlp.children()]
-    linears = [one for owner in (attention, mlp) for one in _projections(owner)]
+    linears = _layers(attention, "q", "k", "v", "o") + _layers(mlp, "gate", "up", "down")
     return (
         not any(map(is_altered, layer.modules()))
-        and all(_is_stock(part) for part in parts if part not in linears)
-        and all(is_projectable(in_effect(one)) for one in linears)
+        and all(_is_stock(part) for part in parts if in_effect(part) not in linears)
+        and all(map(is_projectable, linears))
         and mlp.config.hidden_act == "silu"
     )
-
-
-def _projections(owner: nn.Module) -> list[nn.Module]:
-    return [child for name, child in owner.named_children() if name.endswith("_proj")]
 
 
 def _is_stock(module: nn.Module) -> bool:

@@ -39,6 +39,11 @@ class Trunk:
         self._computed.setdefault(kernel.layer, (key, value))  # a recomputation comes again
         return self._row.attend(kernel, query, key, value)
 
+    def followed_by(self, layer: int, *states: Tensor) -> list[Tensor]:
+        """The trunk's keys and values, then these."""
+        pairs = zip(self.states[layer], states, strict=True)
+        return [torch.cat([shared.to(own.dtype), own], dim=2) for shared, own in pairs]
+
     def backward(self) -> None:
         """Carry the passes' gradients on through the trunk's own tokens."""
         reached = [
@@ -109,15 +114,11 @@ class PackedRow:
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._trunk:
-            key, value = (
-                torch.cat([shared.to(own.dtype), own], dim=2)
-                for shared, own in zip(self._trunk.states[kernel.layer], (key, value), strict=True)
-            )
+            key, value = self._trunk.followed_by(kernel.layer, key, value)
         if kernel.layer not in self._by_flex:  # a recomputation must go the same way
-            self._by_flex[kernel.layer] = len(self._blocks) > 1 and flex.is_usable(
-                kernel, query, key
-            )
-            if self._by_flex[kernel.layer]:
+            by_flex = len(self._blocks) > 1 and flex.is_usable(kernel, query, key)
+            self._by_flex[kernel.layer] = by_flex
+            if by_flex:
                 try:
                     return self._attend_at_once(kernel, query, key, value)
                 except Exception as error:  # the compiler and the kernels have their own types

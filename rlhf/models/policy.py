@@ -131,11 +131,10 @@ class Policy:
                 model.set_adapter(model.active_adapter)
         elif self.peft_config is not None:
             model = self._with_new_adapter(model, new_tokens)
-        if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
+        adapter = model.active_peft_config if isinstance(model, PeftModel) else None
+        if adapter is not None and adapter.is_prompt_learning:
             raise ModelError("Prompt-learning adapters are not supported. Use a LoraConfig.")
-        if isinstance(model, PeftModel) and getattr(
-            model.active_peft_config, "alora_invocation_tokens", None
-        ):
+        if getattr(adapter, "alora_invocation_tokens", None):
             raise ModelError("Activated LoRA is not supported. Unset alora_invocation_tokens.")
         if not weights.trainable(model):
             raise ModelError("Every weight of this model is frozen, so there is nothing to train.")

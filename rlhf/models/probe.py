@@ -77,6 +77,11 @@ def _plain_hidden(model: Any, row: Tensor) -> Tensor:
     return output.last_hidden_state[0]
 
 
+def _packed_hidden(model: Any, row: PackedRow) -> Tensor:
+    output = attention.run_with_layout(model.base_model, row.ids, row.positions, row)
+    return output.last_hidden_state[0, torch.cat(row.paths)]
+
+
 def _head_matches(model: Any, row: Tensor, dtype: torch.dtype) -> bool:
     own = model(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False).logits[0]
     try:
@@ -96,9 +101,7 @@ def _check_packing(
         raise NotImplementedError("its attention cannot be replaced")
     attention.install(model)
     row = _WatchedRow(sequences, model.device)
-    hidden = attention.run_with_layout(
-        model.base_model, row.ids, row.positions, row
-    ).last_hidden_state[0]
+    hidden = _packed_hidden(model, row)
     layers = [kernel.layer for kernel in row.kernels]
     if not len(layers) == len(set(layers)) == config.num_hidden_layers:
         raise NotImplementedError("not every layer uses the replaced attention")
@@ -108,21 +111,20 @@ def _check_packing(
     )
     if has_window and not any(kernel.window for kernel in row.kernels):
         raise NotImplementedError("its sliding window exists only in its mask")
-    if not _close(hidden[torch.cat(row.paths)], expected, dtype):
+    if not _close(hidden, expected, dtype):
         raise NotImplementedError("a packed row did not match its own forward pass")
 
 
 def _fusing_matches(model: Any, sequences: list[list[int]], expected: Tensor) -> bool:
     """A layer's class may have been patched, or changed by a later transformers."""
-    row = PackedRow(sequences, model.device)
     try:
         if not (layers := fused_layers(model)):
             return False
         with replaced_forwards(layers):
-            output = attention.run_with_layout(model.base_model, row.ids, row.positions, row)
+            hidden = _packed_hidden(model, PackedRow(sequences, model.device))
     except (AttributeError, TypeError, RuntimeError):
         return False
-    return _close(output.last_hidden_state[0, torch.cat(row.paths)], expected, torch.float32)
+    return _close(hidden, expected, torch.float32)
 
 
 def _close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -16,14 +16,10 @@ from torch.nn.functional import pad
 from rlhf.models import snapshot
 
 _FEW_ROWS = 64
-_STEPS_BEFORE_SNAPSHOT = (
-    32  # a snapshot takes dozens of steps to repay, so short rollouts make none
-)
+_STEPS_BEFORE_SNAPSHOT = 32  # it takes dozens of steps to repay, so short rollouts make none
 _SMALLEST_ONEDNN_WEIGHT = 2**16  # below this, the call costs more than the product
 # On AMD's processors the default library leaves AVX-512 unused, and oneDNN does not.
-_PREFERS_ONEDNN = (
-    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
+_PREFERS_ONEDNN = snapshot.IS_AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 # oneDNN and torch each keep up to 1,024 compiled kernels, 0.7 MB apiece, and every pass has a new
 # length. They read these settings on first use.
@@ -34,15 +30,14 @@ for _setting in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 def _product(rows: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
     """`rows @ weight.T`, added in place to `total` if there is one."""
     if _PREFERS_ONEDNN and weight.numel() >= _SMALLEST_ONEDNN_WEIGHT:
-        result = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+        result = snapshot.onednn_product(rows, weight)
         return result if total is None else total.add_(result)
     return rows @ weight.t() if total is None else total.addmm_(rows, weight.t())
 
 
 def _filled(rows: Tensor) -> Tensor:
     """The kernels take 2, 4, 8 or 16 rows at a time, and are far slower on a remainder."""
-    count = len(rows)
-    spare = -count % min(16 if count < 16 else 8, max(2, 1 << (count - 1).bit_length()))
+    spare = -len(rows) % next((size for size in (2, 4, 8, 16) if len(rows) <= size), 8)
     return pad(rows, (0, 0, 0, spare)) if spare else rows.contiguous()
 
 

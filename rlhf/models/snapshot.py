@@ -17,6 +17,10 @@ IS_AVAILABLE = (
 _BITS_BEYOND_FLOAT16 = (1 << 13) - 1
 
 
+def onednn_product(rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def snapshot(weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
     """The product with all of `weights`, side by side."""
     weight = torch.cat([one.detach() for one in weights])
@@ -24,7 +28,7 @@ def snapshot(weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
         half = torch.ops.quantized.linear_prepack_fp16(weight.mul_(scale), None)
         return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, half).div_(scale)
     whole = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, whole, None, "none", [], "")
+    return lambda rows: onednn_product(rows, whole)
 
 
 def half_scale(weight: Tensor) -> float | None:

@@ -32,7 +32,7 @@ class BuiltinSampler(Sampler):
         self.end_episodes()
 
     def end_episodes(self) -> None:
-        self._turns = Turns(0)
+        self._turns = Turns()
 
     def sample(
         self, requests: Sequence[SampleRequest], settings: SamplingSettings
@@ -63,7 +63,6 @@ class BuiltinSampler(Sampler):
     def _decode(self, rows: list[Row], settings: SamplingSettings) -> None:
         device, live = self.scorer.device, list[Row]()
         self._turns.hand_out(rows)
-        self._turns = Turns(self.batch_size)
         returning = deque([row] for row in rows if row.past)
         queue = deque(self._groups([row for row in rows if not row.past]))
         with decoding(self.scorer):
@@ -84,7 +83,7 @@ class BuiltinSampler(Sampler):
                 room = min(row.request.max_tokens - len(row.ids) for row in live)
                 steps = [decoder.step] * (min(room, _TOKENS_A_WAIT.get(device.type, 1)) - 1)
                 extend(live, torch.cat(logits) if logits[1:] else logits[0], settings, steps)
-                self._turns.keep(live, decoder.cache)
+                self._turns.keep(live, decoder.cache, self.batch_size)
                 live = [live[place] for place in decoder.drop([row.is_finished for row in live])]
 
     def _generate(self, rows: list[Row], settings: SamplingSettings) -> None:

@@ -7,16 +7,14 @@ from rlhf.rollouts.choosing import Row
 
 
 class Turns:
-    """The caches of up to `limit` episodes. The others are run again from their start."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
         self._pasts: dict[int | None, Past] = {}
 
-    def keep(self, live: Sequence[Row], cache: Cache) -> None:
+    def keep(self, live: Sequence[Row], cache: Cache, limit: int) -> None:
+        """Up to `limit` episodes in all. The others are run again from their start."""
         for place, row in enumerate(live):
             episode = row.request.episode
-            if row.has_stopped and episode is not None and len(self._pasts) < self._limit:
+            if row.has_stopped and episode is not None and len(self._pasts) < limit:
                 self._pasts[episode] = cache.copy_out(place, row.request.prompt_ids + row.ids[:-1])
 
     def hand_out(self, rows: Sequence[Row]) -> None:

@@ -20,7 +20,15 @@ from rlhf.runtime.distributed import Cluster
 from rlhf.runtime.engine import Engine, Objective
 from rlhf.runtime.learner import Learner
 from rlhf.types import Batch, Completion, Group, Loss, pad
-from tests.tiny import ARCHITECTURES, UNPACKABLE, lora, make_model, make_tokenizer, plain_log_probs
+from tests.tiny import (
+    ARCHITECTURES,
+    UNPACKABLE,
+    count_tokens,
+    lora,
+    make_model,
+    make_tokenizer,
+    plain_log_probs,
+)
 
 
 def random_batch(seed=0):
@@ -258,10 +266,7 @@ def test_a_beginning_that_spans_passes_is_run_once_with_the_plain_gradient(
     plain, weights = copy.deepcopy(model), torch.randn(batch.mask.shape)
     config = SFTConfig(max_tokens_per_pass=20, gradient_checkpointing=recompute)
     engine, scorer = Engine(Cluster(), config), PolicyScorer(model, probe(model, torch.float32))
-    run = []
-    model.get_input_embeddings().register_forward_hook(
-        lambda _, ids, __: run.append(ids[0].numel())
-    )
+    run = count_tokens(model)
     batch.weights = weights
     objective = Objective(
         "policy", batch, lambda part, scores: Loss((scores.main * part.weights).sum())

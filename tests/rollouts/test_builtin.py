@@ -9,6 +9,7 @@ from peft import get_peft_model
 from torch.testing import assert_close
 
 from rlhf.models import graphs, snapshot
+from rlhf.models.fused import fused_layers
 from rlhf.models.probe import probe
 from rlhf.models.scorer import PolicyScorer
 from rlhf.rollouts import builtin
@@ -16,7 +17,15 @@ from rlhf.rollouts.builtin import BuiltinSampler
 from rlhf.rollouts.choosing import Row, extend
 from rlhf.rollouts.sampler import SampleRequest, SamplingSettings
 from rlhf.types import Batch, Group, pad
-from tests.tiny import ARCHITECTURES, lora, make_model, plain_log_probs, same_weights, weights_of
+from tests.tiny import (
+    ARCHITECTURES,
+    count_tokens,
+    lora,
+    make_model,
+    plain_log_probs,
+    same_weights,
+    weights_of,
+)
 
 PROMPTS = [[5, 6, 7], [5, 6, 7], [9], [5, 6, 8, 9, 10, 11, 12, 13, 14], [20, 21], [20, 21], [30]]
 NO_STOP = frozenset()
@@ -157,11 +166,8 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
 
 
 def test_a_prompt_is_computed_once_and_finished_rows_not_at_all():
-    model, counted = make_model(), []
-    sampler = sampler_of(model)
-    model.model.embed_tokens.register_forward_hook(
-        lambda _, inputs, __: counted.append(inputs[0].numel())
-    )
+    sampler = sampler_of(make_model())
+    counted = count_tokens(sampler.model)
     requests = [SampleRequest(list(range(40, 60)), 30, seed) for seed in range(8)]
     found = sampler.sample(requests, SamplingSettings(frozenset(range(30))))
     assert len({len(one.ids) for one in found}) > 2
@@ -184,10 +190,8 @@ def with_preamble(limit):
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma2"])
 def test_a_shared_preamble_is_run_and_held_once(architecture):
     model = make_model(architecture)
-    plain, sampler, run = copy.deepcopy(model), sampler_of(model, batch_size=3), []
-    model.get_input_embeddings().register_forward_hook(
-        lambda _, ids, __: run.append(ids[0].numel())
-    )
+    plain, sampler = copy.deepcopy(model), sampler_of(model, batch_size=3)
+    run = count_tokens(model)
     found = sampler.sample(with_preamble(75), SamplingSettings(NO_STOP))
     assert sum(run) - sum(len(one.ids) for one in found) < 120 + 20
     assert_plain_log_probs(plain, with_preamble(75), found)
@@ -213,6 +217,7 @@ def test_fused_layers_give_the_models_own_log_probs(architecture, changes, relea
         parameter.data = parameter.data.to(released_in).float()
     adapter = lora(init_lora_weights=False, target_modules=["q_proj", "up_proj", "down_proj"])
     model = get_peft_model(model, adapter).get_base_model().eval()
+    assert len(fused_layers(model)) == (0 if "hidden_act" in changes else 2)
     sampler, before = sampler_of(model), weights_of(model)
     assert sampler.scorer.plan.fused == ("hidden_act" not in changes)
     requests = requests_of(45)  # long enough to go on from a snapshot

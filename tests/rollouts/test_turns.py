@@ -15,7 +15,7 @@ from tests.rollouts.test_builtin import (
     sampler_of,
     with_preamble,
 )
-from tests.tiny import make_letter_tokenizer, make_model
+from tests.tiny import count_tokens, make_letter_tokenizer, make_model
 
 SETTINGS = SamplingSettings(frozenset(range(50)))
 
@@ -30,14 +30,6 @@ def next_turn(requests, replies):
         replace(one, prompt_ids=one.prompt_ids + reply.ids + [60] * one.episode, seed=one.seed + 9)
         for one, reply in zip(requests, replies, strict=True)
     ]
-
-
-def count_tokens(model):
-    run = []
-    model.get_input_embeddings().register_forward_hook(
-        lambda _, ids, __: run.append(ids[0].numel())
-    )
-    return run
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "gemma2"])
