@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 from rlhf.config.base import TrainingConfig
@@ -68,6 +68,25 @@ def cut_off(trace: Trace) -> str | None:
     return (
         f"Most completions are cut off ({share:.0%}), so the reward sees unfinished text. Unless "
         "that is meant, raise max_completion_length."
+    )
+
+
+def falling_reward(trace: Trace) -> str | None:
+    """Return a warning if the training reward is far below where it began."""
+    if getattr(trace.config, "prompt_order", None) == "pass_rate":  # it seeks a reward of one half
+        return None
+    first, last = (
+        [record["reward"] for record in records if record.get("reward") is not None]
+        for records in (trace.history[:_WINDOW], trace.history[_WINDOW:][-_WINDOW:])
+    )
+    if len(first + last) < 2 * _WINDOW or not all(map(math.isfinite, first + last)):
+        return None
+    # Far more than a 95% interval, since this is asked again at every step.
+    if fmean(first) - fmean(last) <= 1.5 * (pstdev(first) + pstdev(last)) + 1e-6:
+        return None
+    return (
+        f"The training reward is falling, from {fmean(first):.3g} to {fmean(last):.3g}. Unless the "
+        "prompts get harder, the updates are harming the model. Try a third of the learning_rate."
     )
 
 
@@ -154,6 +173,7 @@ def chosen_falling(trace: Trace) -> str | None:
 _CHECKS: tuple[Callable[[Trace], str | None], ...] = (
     flat_groups,
     cut_off,
+    falling_reward,
     entropy_collapse,
     kl_runaway,
     overfitting,

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from rlhf import (
     RLHFOrchestrator,
     SimPOConfig,
 )
-from rlhf.reporting.diagnosis import Trace, diagnose
+from rlhf.reporting.diagnosis import Trace, diagnose, falling_reward
 from tests.tiny import EOS, PROMPTS, FixedSampler, read_lines, small_run, varied_reward
 
+CONFIG = GRPOConfig()
 HEALTHY = {
     "reward": lambda step: step / 40,
     "flat_group_share": lambda step: 0.3,
@@ -53,6 +55,12 @@ def signs(config, evaluations=(), **changes):
     [
         ("flat_groups", GRPOConfig(), {"flat_group_share": lambda step: 0.95}),
         ("cut_off", GRPOConfig(), {"truncated_share": lambda step: 0.7}),
+        ("falling_reward", GRPOConfig(), {"reward": lambda step: -step / 40 + step % 3 / 10}),
+        (
+            "falling_reward",
+            GRPOConfig(),
+            {"evaluations": held_out(0.6, 0.4), "reward": lambda step: -step},
+        ),
         ("entropy_collapse", GRPOConfig(), {"entropy": lambda step: 0.8**step}),
         ("kl_runaway", GRPOConfig(), {"kl": lambda step: 1.2**step / 100}),
         ("overfitting", GRPOConfig(), {"evaluations": held_out(0.2, 0.6, 0.4)}),
@@ -76,7 +84,9 @@ def test_each_sign_trips_alone_and_names_a_field_to_change(name, config, changes
     ("config", "changes"),
     [
         (PPOConfig(), {"evaluations": held_out(0.2, 0.6, 0.55)}),
-        (GRPOConfig(), {"evaluations": held_out(0.6, 0.4), "reward": lambda step: -step}),
+        (GRPOConfig(), {"evaluations": held_out(0.6, 0.4), "reward": lambda step: 0.5}),
+        (GRPOConfig(prompt_order="pass_rate"), {"reward": lambda step: 1 - step / 80}),
+        (GRPOConfig(), {"reward": lambda step: None if step % 2 else float("nan")}),
         (GRPOConfig(), {"flat_group_share": lambda step: step % 2}),
         (DPOConfig(), {}),
         (SimPOConfig(), {"chosen_reward": lambda step: -40}),
@@ -85,6 +95,17 @@ def test_each_sign_trips_alone_and_names_a_field_to_change(name, config, changes
 )
 def test_what_only_looks_like_a_sign_trips_nothing(config, changes):
     assert signs(config, **changes) == {}
+
+
+@pytest.mark.parametrize("chance", [0.02, 0.5, 0.98])
+def test_a_reward_that_is_only_noisy_is_not_called_falling(chance):
+    rng = random.Random(0)
+    for _ in range(5):
+        history = [
+            {"reward": sum(rng.random() < chance for _ in range(16)) / 16} for _ in range(300)
+        ]
+        traces = (Trace(history[:step], [], CONFIG) for step in range(300))
+        assert not any(map(falling_reward, traces))
 
 
 def test_a_recorded_quickstart_trips_nothing():
