@@ -8,6 +8,7 @@ in the JSON file and from the starting model and the search in the folder beside
 """
 
 import argparse
+import hashlib
 import json
 import logging
 import multiprocessing
@@ -22,11 +23,11 @@ from typing import Any
 import torch
 from study import summary, training
 from study.training import Run
-from study.variants import ABLATIONS, METHODS, method_of
+from study.variants import ABLATIONS, METHODS, method_of, settings_of
 
 from rlhf.storage.files import replace_text
 
-LEARNING_RATES = (3e-5, 1e-4, 3e-4)
+LEARNING_RATES = (1e-4, 3e-4, 1e-3)
 SEARCH_SEEDS = (1000, 1001)
 
 
@@ -42,16 +43,33 @@ def start_worker() -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
+def saved_runs(path: Path, start: str) -> dict[Run, dict[str, Any]]:
+    """Return the records in the file, which must be ones that this study would have made."""
+    try:
+        saved = json.loads(path.read_bytes()) if path.exists() else []
+        records = {Run(*(record[key] for key in Run._fields)): record for record in saved}
+        origins = [(run.method, r["start"], r["settings"]) for run, r in records.items()]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SystemExit(
+            f"{path} is not a study's file ({error!r}). Give another --json."
+        ) from None
+    for name, its_start, settings in origins:
+        if its_start != start:
+            raise SystemExit(f"{path} has runs from another starting model. Give another --json.")
+        if name in METHODS | ABLATIONS and settings != settings_of(name):
+            raise SystemExit(f"{path} has runs of {name} with other settings. Give another --json.")
+    return records
+
+
 def complete(
     runs: list[Run], path: Path, pool: Executor, measure: partial, shared: dict[str, Any]
 ) -> summary.Records:
     """Return the runs' records. Those that the file lacks are measured, and added to it."""
-    saved = json.loads(path.read_bytes()) if path.exists() else []
-    records = {Run(*(record[key] for key in Run._fields)): record for record in saved}
+    records = saved_runs(path, shared["start"])
     waiting = {pool.submit(measure, run): run for run in runs if run not in records}
     for done in as_completed(waiting):
         run = waiting[done]
-        records[run] = done.result() | shared
+        records[run] = done.result() | shared | {"settings": settings_of(run.method)}
         replace_text(path, json.dumps(list(records.values()), indent=1))
         print(f"{run} ended at {records[run]['curve'][-1]:.0%}", flush=True)
     return [records[run] for run in runs]
@@ -76,6 +94,7 @@ def study(options: argparse.Namespace, pool: Executor) -> summary.Records:
     start = folder / "start"
     if not start.exists():
         pool.submit(training.make_starting_model, start).result()
+    origin = {"start": hashlib.sha256((start / "model.safetensors").read_bytes()).hexdigest()[:12]}
     before = pool.submit(training.score_start, start).result()
     print(f"The starting model has {before['before']:.0%} right.", flush=True)
 
@@ -90,14 +109,14 @@ def study(options: argparse.Namespace, pool: Executor) -> summary.Records:
             for seed in SEARCH_SEEDS
         ]
         measure = partial(training.measure, start=start, held_out=False)
-        rates = best_rates(complete(trials, folder / "search.json", pool, measure, {}))
+        rates = best_rates(complete(trials, folder / "search.json", pool, measure, origin))
     runs = [
         Run(name, seed, rates[method_of(name)], options.tokens)
         for seed in range(options.seeds)
         for name in options.methods
     ]
     measure = partial(training.measure, start=start, held_out=True)
-    return complete(runs, options.json, pool, measure, before)
+    return complete(runs, options.json, pool, measure, before | origin)
 
 
 def main() -> None:
@@ -106,7 +125,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=[*METHODS, *ABLATIONS], default=[*METHODS])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--json", type=Path, default=Path("runs/study.json"))
-    parser.add_argument("--tokens", type=int, default=300_000, help="sampled in each run")
+    parser.add_argument("--tokens", type=int, default=200_000, help="sampled in each run")
     parser.add_argument("--learning-rates", type=float, nargs="+", default=LEARNING_RATES)
     parser.add_argument("--jobs", type=int, default=2, help="runs at once, each on one core")
     parser.add_argument("--chart", type=Path, help="a picture to draw the curves in")

@@ -101,6 +101,42 @@ def test_the_search_takes_the_rate_that_ends_best_over_its_seeds(study):
     assert study.script.best_rates(search) == {"grpo": 2}
 
 
+def test_the_table_compares_runs_seed_by_seed(study):
+    shares = ("", "greedy_", "longer_", "truncated_")
+    shared = {f"{share}{when}": 0.25 for share in shares for when in ("before", "after")}
+    shared |= {"learning_rate": 1e-4, "seconds": 3, "steps": 2}
+    ends = {"grpo": {0: 0.4, 1: 0.6}, "dapo": {1: 0.7, 0: 0.5}, "dapo-no-x": {0: 0.5, 1: 0.5}}
+    records = [
+        shared | {"method": name, "seed": seed, "after": after}
+        for name, by_seed in ends.items()
+        for seed, after in by_seed.items()
+    ]
+    rows = [line.split(" | ") for line in study.summary.table(records).splitlines()[3:]]
+    # With two seeds the half width is 12.706 times half their distance.
+    assert [row[2] for row in rows] == ["50.0 ± 127.1", "60.0 ± 127.1", "50.0 ± 0.0"]
+    assert [row[6] for row in rows] == ["", "+10.0 ± 0.0", "-10.0 ± 127.1"]
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"start": "other"}, "another starting model"),
+        ({"settings": {"group_size": 2}}, "grpo with other settings"),
+        ({"seed": []}, "not a study's file"),
+    ],
+)
+def test_runs_that_another_study_made_are_refused_and_kept(study, change, said):
+    run = study.training.Run("grpo", 0, 1e-4, 1000)
+    record = run._asdict() | {"start": "this", "settings": study.variants.settings_of("grpo")}
+    path = Path("runs.json")
+    path.write_text(json.dumps([record]))
+    assert study.script.saved_runs(path, "this") == {run: record}
+    path.write_text(text := json.dumps([record | change]))
+    with pytest.raises(SystemExit, match=said):
+        study.script.saved_runs(path, "this")
+    assert path.read_text() == text
+
+
 @pytest.mark.slow
 def test_a_study_stops_at_its_budget_and_goes_on_from_its_file(study, monkeypatch, tmp_path):
     splits = study.task.Splits(*(rows[:256] for rows in study.task.splits()))

@@ -74,4 +74,4 @@ def splits() -> Splits:
         return [new_problem(count) for _ in range(each) for count in (*TRAINED_OPERATIONS, *longer)]
 
     longer = LONGER_OPERATIONS
-    return Splits(draw(6000), draw(40, *longer), draw(2500), draw(100, *longer))
+    return Splits(draw(6000), draw(40, *longer), draw(1000), draw(100, *longer))

@@ -17,6 +17,7 @@ from study.variants import method_of, settings_of
 
 STARTING_ACCURACY = 0.3
 CURVE_POINTS = 10
+KEPT_METRICS = ("entropy", "clip_fraction", "explained_variance")
 
 
 class Run(NamedTuple):
@@ -116,10 +117,12 @@ def measure(run: Run, start: Path, *, held_out: bool) -> dict[str, Any]:
     history = _train_until(
         lambda _: tokens >= run.token_budget, model, method_of(run.method), rows, settings, reward
     ).history
+    logged = {name: [step[name] for step in history if name in step] for name in KEPT_METRICS}
     return run._asdict() | {
         "sampled_tokens": tokens,
         "steps": len(history),
         "seconds": sum(record["seconds"] for record in history),
         "curve": [fmean(part) for part in parts],
+        **{name: fmean(values) for name, values in logged.items() if values},
         **(scores(model, splits().held_out, "after") if held_out else {}),
     }

@@ -21,9 +21,9 @@ _CRITIC = {"critic_learning_rate": 5e-4}
 # What differs from each method's defaults. VAPO's own warm-up and alpha suit far longer runs.
 METHODS: dict[str, dict[str, Any]] = {
     "grpo": _groups_of(8) | _FOUR_UPDATES,
-    "dapo": _groups_of(16) | _FOUR_UPDATES,
-    "vapo": _groups_of(16) | _FOUR_UPDATES | _CRITIC | {"critic_warmup_steps": 8, "alpha": 1.0},
-    "ppo": _groups_of(1) | _FOUR_UPDATES | _CRITIC,
+    "dapo": _groups_of(8) | _FOUR_UPDATES,
+    "vapo": _groups_of(8) | _FOUR_UPDATES | _CRITIC | {"critic_warmup_steps": 5, "alpha": 1.0},
+    "ppo": _groups_of(1) | _FOUR_UPDATES | _CRITIC | {"ppo_epochs": 1},
     "reinforce": _groups_of(1) | _CRITIC,  # it has no ratio, so a second update would be biased
     "rloo": _groups_of(8) | _FOUR_UPDATES,
     "gspo": _groups_of(8) | _FOUR_UPDATES,
@@ -43,6 +43,9 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "vapo-no-token-mean": {"loss_reduction": "sequence_mean"},
     "vapo-no-positive-loss": {"positive_loss_coef": 0.0},
     "vapo-no-groups": _groups_of(1),
+    # These two test released defaults, and are not from the papers.
+    "grpo-no-kl": {"kl_coeff": 0.0},
+    "vapo-default-alpha": {"alpha": rlhf.VAPOConfig.alpha},
 }
 
 
