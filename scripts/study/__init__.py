@@ -1,1 +1,1 @@
-"""The parts of scripts/study_methods.py."""
+"""The parts of scripts/study_methods.py and scripts/study_pipeline.py."""
