@@ -21,9 +21,11 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from study import summary, training
 from study.training import Run
 from study.variants import ABLATIONS, METHODS, method_of, settings_of
+from transformers.utils.logging import disable_progress_bar
 
 from rlhf.storage.files import replace_text
 
@@ -39,6 +41,7 @@ def start_worker() -> None:
         os._exit(1)
 
     logging.getLogger("rlhf").setLevel(logging.ERROR)
+    disable_progress_bar()
     torch.set_num_threads(1)
     threading.Thread(target=end_with_parent, daemon=True).start()
 
@@ -135,7 +138,11 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(options.jobs, context, start_worker)
     try:
-        records = study(options, pool)
+        # Two studies would each rewrite the file without the other's runs.
+        with FileLock(f"{options.json}.lock", timeout=0):
+            records = study(options, pool)
+    except Timeout:
+        raise SystemExit(f"Another study is writing {options.json}.") from None
     finally:
         pool.shutdown(cancel_futures=True)
     print(summary.table(records))

@@ -62,7 +62,10 @@ def test_recipe(name, model_folder, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["running_total", "sentiment_ppo", pytest.param("small_functions", marks=needs_bubblewrap)],
+    [
+        *("running_total", "sentiment_ppo", "subtraction"),
+        pytest.param("small_functions", marks=needs_bubblewrap),
+    ],
 )
 def test_recipe_that_makes_its_own_data(name, model_folder, reward_folder, monkeypatch):
     monkeypatch.setenv("REWARD_MODEL", reward_folder)
@@ -85,6 +88,22 @@ def test_the_distillation_recipe_only_measures_its_answers(model_folder, monkeyp
     (record,) = read_lines("run/metrics.jsonl")
     assert "reward" not in record and record["eval_metrics/is_correct"] == 0
     assert record["teacher_kl"] == pytest.approx(0, abs=1e-6)
+
+
+def test_differences_are_labelled_and_read_rightly(monkeypatch):
+    monkeypatch.syspath_prepend(RECIPES)
+    recipe = SimpleNamespace(**runpy.run_path(str(RECIPES / "subtraction.py")))
+    train, held_out = recipe.make_differences()
+    assert len({row["question"] for row in train + held_out}) == len(train) + 200
+    for row in train + held_out:
+        a, b = map(int, re.findall(r"\d+", row["question"]))
+        assert row["answer"] + b == a and not recipe.states_answer(row["question"], row["answer"])
+    right = ["7", "12 - 5 = 7.", "12-5=7", "It is 7.0", "**7**"]
+    mentions = ["7 or 8", "It is 7, as 12 - 5 shows."]
+    replies = right + mentions + ["", "-7", "12 - 5 = -7", "17", "7.5", "0.7"]
+    assert [text for text in replies if recipe.is_correct(text, 7, False)] == right
+    assert [text for text in replies if recipe.states_answer(text, 7)] == right + mentions
+    assert recipe.is_correct("7", 7, True) == 0
 
 
 @pytest.fixture

@@ -137,6 +137,13 @@ def test_runs_that_another_study_made_are_refused_and_kept(study, change, said):
     assert path.read_text() == text
 
 
+def test_two_studies_cannot_write_one_file(study, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["study_methods.py", "--json", "runs.json"])
+    monkeypatch.setattr(study.script, "study", lambda *_: study.script.main())
+    with pytest.raises(SystemExit, match="Another study"):
+        study.script.main()
+
+
 @pytest.mark.slow
 def test_a_study_stops_at_its_budget_and_goes_on_from_its_file(study, monkeypatch, tmp_path):
     splits = study.task.Splits(*(rows[:256] for rows in study.task.splits()))

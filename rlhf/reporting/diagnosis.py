@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, pstdev
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 from rlhf.config.base import TrainingConfig
@@ -81,11 +82,14 @@ def falling_reward(trace: Trace) -> str | None:
     )
     if len(first + last) < 2 * _WINDOW or not all(map(math.isfinite, first + last)):
         return None
-    # Far more than a 95% interval, since this is asked again at every step.
-    if fmean(first) - fmean(last) <= 1.5 * (pstdev(first) + pstdev(last)) + 1e-6:
+    # Neighbouring steps give the noise, since a standard deviation would count the fall itself.
+    changes = [b - a for rewards in (first, last) for a, b in pairwise(rewards)]
+    noise = math.hypot(*changes) / math.sqrt(2 * len(changes))
+    early, now = trace.early("reward"), fmean(last)
+    if early - now <= 3 * noise + 1e-6:  # far beyond 95%, since this is asked at every step
         return None
     return (
-        f"The training reward is falling, from {fmean(first):.3g} to {fmean(last):.3g}. Unless the "
+        f"The training reward is falling, from {early:.3g} to {now:.3g}. Unless the "
         "prompts get harder, the updates are harming the model. Try a third of the learning_rate."
     )
 

@@ -97,6 +97,13 @@ def test_what_only_looks_like_a_sign_trips_nothing(config, changes):
     assert signs(config, **changes) == {}
 
 
+def test_a_recorded_collapse_is_called_falling():
+    """RLOO on the study's task, at over three times the best learning rate."""
+    percents = [34, 27, 24, 15, 16, 14, 21, 12, 16, 11, 10, 9, 11, 6, 16, 10, 6, 2, 9, 5]
+    history = [{"reward": percent / 100} for percent in percents]
+    assert "from 0.232 to 0.084" in falling_reward(Trace(history, [], CONFIG))
+
+
 @pytest.mark.parametrize("chance", [0.02, 0.5, 0.98])
 def test_a_reward_that_is_only_noisy_is_not_called_falling(chance):
     rng = random.Random(0)
