@@ -4,7 +4,7 @@ from options import LORA, parse_options
 
 from rlhf import DAPOConfig, RLHFOrchestrator
 
-SETTINGS = {"batch_size": 2, "group_size": 16, "max_completion_length": 256}
+SETTINGS = {"batch_size": 4, "group_size": 8, "max_completion_length": 256, "learning_rate": 2e-4}
 
 options = parse_options(__doc__)
 RLHFOrchestrator(options.model, peft_config=LORA).run_policy_optimization(

@@ -4,7 +4,14 @@ from options import LORA, parse_options
 
 from rlhf import GRPOConfig, RLHFOrchestrator
 
-SETTINGS = {"batch_size": 2, "group_size": 8, "max_completion_length": 256, "kl_coeff": 0.04}
+SETTINGS = {
+    "batch_size": 2,
+    "group_size": 8,
+    "max_completion_length": 256,
+    "learning_rate": 2e-4,
+    "kl_coeff": 0.0,
+    "loss_reduction": "token_mean",
+}
 
 options = parse_options(__doc__)
 RLHFOrchestrator(options.model, peft_config=LORA).run_policy_optimization(

@@ -4,7 +4,14 @@ from options import LORA, parse_options
 
 from rlhf import PPOConfig, RLHFOrchestrator
 
-SETTINGS = {"batch_size": 16, "max_completion_length": 256, "ppo_epochs": 2, "gamma": 1.0}
+SETTINGS = {
+    "batch_size": 16,
+    "max_completion_length": 256,
+    "learning_rate": 2e-4,
+    "ppo_epochs": 1,
+    "mini_batch_size": 8,
+    "gamma": 1.0,
+}
 
 options = parse_options(__doc__)
 RLHFOrchestrator(options.model, peft_config=LORA).run_policy_optimization(

@@ -4,7 +4,12 @@ from options import LORA, parse_options
 
 from rlhf import REINFORCEConfig, RLHFOrchestrator
 
-SETTINGS = {"batch_size": 16, "max_completion_length": 256, "baseline": "learned"}
+SETTINGS = {
+    "batch_size": 16,
+    "max_completion_length": 256,
+    "learning_rate": 2e-4,
+    "baseline": "learned",
+}
 
 options = parse_options(__doc__)
 RLHFOrchestrator(options.model, peft_config=LORA).run_policy_optimization(

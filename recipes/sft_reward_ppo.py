@@ -4,6 +4,15 @@ from options import LORA, parse_options
 
 from rlhf import PPOConfig, RewardConfig, RLHFOrchestrator, SFTConfig
 
+PPO_SETTINGS = {
+    "max_completion_length": 48,
+    "learning_rate": 2e-4,
+    "ppo_epochs": 1,
+    "mini_batch_size": 8,
+    "gamma": 1.0,
+    "whiten_rewards": True,
+}
+
 options = parse_options(__doc__)
 folder = options.output_dir or "runs/sft-reward-ppo"
 shared = {"eval_data": options.eval_data, "resume_from_checkpoint": options.resume}
@@ -22,7 +31,7 @@ reward = orchestrator.run_reward_model_training(
 orchestrator.run_policy_optimization(
     "ppo",
     options.data,
-    PPOConfig(**stage_fields("ppo", max_completion_length=48, whiten_rewards=True)),
+    PPOConfig(**stage_fields("ppo", **PPO_SETTINGS)),
     reward_model=reward.output_dir,
     **shared,
 )

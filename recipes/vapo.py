@@ -4,7 +4,14 @@ from options import LORA, parse_options
 
 from rlhf import RLHFOrchestrator, VAPOConfig
 
-SETTINGS = {"batch_size": 2, "max_completion_length": 256, "critic_warmup_steps": 10}
+SETTINGS = {
+    "batch_size": 32,
+    "group_size": 1,  # in docs/results.md, more prompts did better than groups
+    "max_completion_length": 256,
+    "learning_rate": 2e-4,
+    "critic_warmup_steps": 5,
+    "alpha": 1.0,  # the default suits replies of thousands of tokens
+}
 
 options = parse_options(__doc__)
 RLHFOrchestrator(options.model, peft_config=LORA).run_policy_optimization(

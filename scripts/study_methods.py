@@ -116,7 +116,7 @@ def study(options: argparse.Namespace, pool: Executor) -> summary.Records:
     runs = [
         Run(name, seed, rates[method_of(name)], options.tokens)
         for seed in range(options.seeds)
-        for name in options.methods
+        for name in dict.fromkeys(options.methods)
     ]
     measure = partial(training.measure, start=start, held_out=True)
     return complete(runs, options.json, pool, measure, before | origin)
@@ -135,6 +135,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.seeds < 1 or options.jobs < 1 or options.tokens < 1000:
         parser.error("--seeds and --jobs must be at least 1, and --tokens at least 1000")
+    if not all(0 < rate < 1 for rate in options.learning_rates):
+        parser.error("--learning-rates must be between 0 and 1")
+    if options.chart and options.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        parser.error("--chart must end with .png, .svg or .pdf")
+    options.learning_rates = sorted(set(options.learning_rates))
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(options.jobs, context, start_worker)
     try:
@@ -147,6 +152,7 @@ def main() -> None:
         pool.shutdown(cancel_futures=True)
     print(summary.table(records))
     if options.chart:
+        options.chart.parent.mkdir(parents=True, exist_ok=True)
         summary.draw(records, options.chart)
 
 

@@ -111,10 +111,11 @@ def study(model: str, splits: Splits, folder: Path) -> list[drift.Point]:
     points, prompts = [], [row["prompt"] for row in held_out]
     for method, step, adapter in checkpoints:
         path = (adapter or start) / "scored_replies.json"
-        if not path.exists():
+        replies = json.loads(path.read_bytes()) if path.exists() else []
+        if [reply["prompt"] for reply in replies] != prompts:
             replies = drift.scored_replies(start, adapter, prompts, rewards)
             replace_text(path, json.dumps(replies, indent=1))
-        points.append(drift.Point(method, step, json.loads(path.read_bytes())))
+        points.append(drift.Point(method, step, replies))
     return points
 
 

@@ -157,7 +157,7 @@ def test_a_study_stops_at_its_budget_and_goes_on_from_its_file(study, monkeypatc
             return study.script.study(SimpleNamespace(methods=methods, **options), pool)
 
     (first,) = run("grpo")
-    records = run("vapo-no-decoupled-gae", "grpo")
+    records = run("vapo-no-decoupled-gae", "grpo", "grpo")
     assert records[1] == first  # a second run would have taken other seconds
     assert json.loads(path.read_text()) == records[::-1]
     for record in records:

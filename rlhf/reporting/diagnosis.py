@@ -153,9 +153,11 @@ def blind_critic(trace: Trace) -> str | None:
     explained = trace.recent("explained_variance")
     if not (len(trace.history) >= 3 * _WINDOW and explained < 0.05):
         return None
+    field = {"vapo": "alpha", "gae": "lam"}.get(getattr(trace.config, "advantage_estimator", ""))
     return (
         f"The critic explains nothing ({explained:.0%} of the returns' variance), so it is no "
         "better a baseline than the mean. Raise critic_learning_rate or critic_warmup_steps."
+        + (f" A higher {field} relies on the critic less." if field else "")
     )
 
 

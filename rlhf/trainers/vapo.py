@@ -23,6 +23,8 @@ from rlhf.trainers.ppo import ActorCriticTrainer
 from rlhf.training.batches import Experience, PolicyBatch
 from rlhf.types import Loss, Metrics, TokenScores, present
 
+_SHORTEST_REACH = 10  # tokens; a reward reaches back by about 1 / (1 - lambda)
+
 
 @dataclass(kw_only=True)
 class _VAPOBatch(PolicyBatch):
@@ -81,10 +83,13 @@ class VAPOTrainer(ActorCriticTrainer[VAPOConfig]):
     def end_step(self, batch: Experience, metrics: Metrics) -> Metrics:
         """Warn if most completions are too short for the length-adaptive lambda."""
         lambdas = length_adaptive_lambda(batch.mask[batch.mask.any(-1)], self.args.alpha)
-        if self.args.advantage_estimator == "vapo" and 2 * (lambdas == 0).sum() > len(lambdas):
+        # From alpha = 1 on, a reward reaches the first token of a completion of any length.
+        can_fall_short = self.args.advantage_estimator == "vapo" and self.args.alpha < 1
+        if can_fall_short and 2 * (lambdas < 1 - 1 / _SHORTEST_REACH).sum() > len(lambdas):
             self.health.warn(
                 "alpha",
-                f"Most completions have at most {1 / self.args.alpha:.0f} tokens, where VAPO's "
-                "lambda is 0 and only the critic carries the reward back. Raise alpha.",
+                f"Most completions have under {_SHORTEST_REACH / self.args.alpha:.0f} tokens, "
+                f"where VAPO's lambda carries a reward back by under {_SHORTEST_REACH} tokens and "
+                "leaves the rest to the critic. That can make the model worse. Raise alpha to 1.",
             )
         return super().end_step(batch, metrics)

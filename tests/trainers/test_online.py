@@ -131,6 +131,19 @@ def test_vapo_warms_up_its_critic_alone_and_warns_of_short_rows(caplog):
     assert "Raise alpha" in caplog.text and "will not be trained" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("length", "alpha", "warns"), [(30, 0.05, True), (30, 0.5, False), (3, 1.0, False)]
+)
+def test_vapo_warns_when_a_reward_reaches_back_only_a_few_tokens(caplog, length, alpha, warns):
+    config = small_run("vapo", alpha=alpha, max_steps=1, max_completion_length=32)["config"]
+    trainer = rlhf.VAPOTrainer(
+        make_model(), varied_reward, config, PROMPTS, processing_class=make_tokenizer()
+    )
+    trainer.sampler = FixedSampler([[40] * (length - 1) + [EOS]])
+    trainer.train()
+    assert ("Raise alpha to 1" in caplog.text) == warns
+
+
 def test_the_entropy_bonus_decays_to_its_final_value():
     trainer, gradients = trainer_on_rows(
         [0, 0, 0], entropy_coef=0.3, entropy_coef_final=0.1, max_steps=3, learning_rate=0
