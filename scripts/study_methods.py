@@ -146,6 +146,10 @@ def main() -> None:
         # Two studies would each rewrite the file without the other's runs.
         with FileLock(f"{options.json}.lock", timeout=0):
             records = study(options, pool)
+    except KeyboardInterrupt:
+        for worker in multiprocessing.active_children():  # they would take up the queued runs
+            worker.kill()
+        raise SystemExit("Stopped. The same command goes on from the finished runs.") from None
     except Timeout:
         raise SystemExit(f"Another study is writing {options.json}.") from None
     finally:

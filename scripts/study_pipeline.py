@@ -52,13 +52,16 @@ class Splits(NamedTuple):
 def read_splits(path: Path) -> Splits:
     """Return an eleventh of the file's prompts as held out, and the rest in equal thirds."""
     try:
-        rows = [{key: row[key].strip() for key in COLUMNS} for row in json.loads(path.read_bytes())]
+        saved = json.loads(path.read_bytes())
+        rows = [{key: (row[key] or "").strip() for key in COLUMNS} for row in saved]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         wanted = f"a JSON list of rows with text under {', '.join(COLUMNS)}"
         raise SystemExit(f"{path} must be {wanted} ({error!r}).") from None
     by_prompt = {
         "\n".join(filter(None, (row["instruction"], row["input"], "Reply:"))): row for row in rows
     }
+    if repeats := len(rows) - len(by_prompt):
+        print(f"{repeats} rows are left out, because a later row has the same prompt.")
     rows = [
         {"prompt": prompt} | {key: f" {row[key]}" for key in ("output", "chosen", "rejected")}
         for prompt, row in by_prompt.items()

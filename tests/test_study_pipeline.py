@@ -28,8 +28,9 @@ def splits_of(pipeline, rows):
     return pipeline.read_splits(Path("pairs.json"))
 
 
-def test_no_prompt_is_in_two_splits_even_if_the_file_repeats_it(pipeline):
-    splits = splits_of(pipeline, ROWS * 2)
+def test_no_prompt_is_in_two_splits_even_if_the_file_repeats_it(pipeline, capsys):
+    splits = splits_of(pipeline, ROWS + [row | {"input": None} for row in ROWS])
+    assert "44 rows are left out" in capsys.readouterr().out
     prompts = [row["prompt"] for rows in splits for row in rows]
     assert sorted(prompts) == sorted(f"Say {n}.\nReply:" for n in range(44))
     assert [len(rows) for rows in splits] == [4, 14, 13, 13]

@@ -73,24 +73,24 @@ def cut_off(trace: Trace) -> str | None:
 
 
 def falling_reward(trace: Trace) -> str | None:
-    """Return a warning if the training reward is far below where it began."""
+    """Return a warning if the training reward is far below its earlier best."""
     if getattr(trace.config, "prompt_order", None) == "pass_rate":  # it seeks a reward of one half
         return None
-    first, last = (
-        [record["reward"] for record in records if record.get("reward") is not None]
-        for records in (trace.history[:_WINDOW], trace.history[_WINDOW:][-_WINDOW:])
-    )
-    if len(first + last) < 2 * _WINDOW or not all(map(math.isfinite, first + last)):
+    rewards = [record["reward"] for record in trace.history if record.get("reward") is not None]
+    if len(rewards) < 2 * _WINDOW or not all(map(math.isfinite, rewards)):
         return None
+    # The first steps count on their own too, since a model can be ruined within one window.
+    earlier = [(0, _WINDOW // 2)]
+    earlier += [(at, at + _WINDOW) for at in range(0, len(rewards) - 2 * _WINDOW + 1, _WINDOW)]
+    best, since = max((fmean(rewards[start:end]), start) for start, end in earlier)
     # Neighbouring steps give the noise, since a standard deviation would count the fall itself.
-    changes = [b - a for rewards in (first, last) for a, b in pairwise(rewards)]
-    noise = math.hypot(*changes) / math.sqrt(2 * len(changes))
-    early, now = trace.early("reward"), fmean(last)
-    if early - now <= 3 * noise + 1e-6:  # far beyond 95%, since this is asked at every step
+    changes = [b - a for a, b in pairwise(rewards[since:])]
+    noise, now = math.hypot(*changes) / math.sqrt(2 * len(changes)), fmean(rewards[-_WINDOW:])
+    if best - now <= 3 * noise + 1e-6:  # far beyond 95%, since this is asked at every step
         return None
     return (
-        f"The training reward is falling, from {early:.3g} to {now:.3g}. Unless the "
-        "prompts get harder, the updates are harming the model. Try a third of the learning_rate."
+        f"The training reward is falling, from {best:.3g} to {now:.3g}. Unless the prompts get "
+        "harder, the updates are harming the model. Try a third of the learning_rate."
     )
 
 

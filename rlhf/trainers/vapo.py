@@ -83,8 +83,8 @@ class VAPOTrainer(ActorCriticTrainer[VAPOConfig]):
     def end_step(self, batch: Experience, metrics: Metrics) -> Metrics:
         """Warn if most completions are too short for the length-adaptive lambda."""
         lambdas = length_adaptive_lambda(batch.mask[batch.mask.any(-1)], self.args.alpha)
-        # From alpha = 1 on, a reward reaches the first token of a completion of any length.
-        can_fall_short = self.args.advantage_estimator == "vapo" and self.args.alpha < 1
+        # With a larger alpha, a reward reaches over most of a completion of any length.
+        can_fall_short = self.args.advantage_estimator == "vapo" and self.args.alpha < 0.5
         if can_fall_short and 2 * (lambdas < 1 - 1 / _SHORTEST_REACH).sum() > len(lambdas):
             self.health.warn(
                 "alpha",

@@ -61,6 +61,7 @@ def signs(config, evaluations=(), **changes):
             GRPOConfig(),
             {"evaluations": held_out(0.6, 0.4), "reward": lambda step: -step},
         ),
+        ("falling_reward", GRPOConfig(), {"reward": lambda step: 1 - abs(step - 20) / 20}),
         ("entropy_collapse", GRPOConfig(), {"entropy": lambda step: 0.8**step}),
         ("kl_runaway", GRPOConfig(), {"kl": lambda step: 1.2**step / 100}),
         ("overfitting", GRPOConfig(), {"evaluations": held_out(0.2, 0.6, 0.4)}),

@@ -132,12 +132,16 @@ def test_vapo_warms_up_its_critic_alone_and_warns_of_short_rows(caplog):
 
 
 @pytest.mark.parametrize(
-    ("length", "alpha", "warns"), [(30, 0.05, True), (30, 0.5, False), (3, 1.0, False)]
+    ("length", "alpha", "warns"), [(30, 0.05, True), (30, 0.5, False), (3, 0.9, False)]
 )
 def test_vapo_warns_when_a_reward_reaches_back_only_a_few_tokens(caplog, length, alpha, warns):
     config = small_run("vapo", alpha=alpha, max_steps=1, max_completion_length=32)["config"]
     trainer = rlhf.VAPOTrainer(
-        make_model(), varied_reward, config, PROMPTS, processing_class=make_tokenizer()
+        make_model(),
+        varied_reward,
+        args=config,
+        train_dataset=PROMPTS,
+        processing_class=make_tokenizer(),
     )
     trainer.sampler = FixedSampler([[40] * (length - 1) + [EOS]])
     trainer.train()
