@@ -17,6 +17,7 @@ from study import drift
 
 from rlhf import RLHFOrchestrator, TrainingResult, export_model
 from rlhf.rewards import ClassifierReward
+from rlhf.storage.checkpoints import list_checkpoints, step_of
 from rlhf.storage.files import replace_text
 
 Rows = list[dict[str, str]]
@@ -109,8 +110,7 @@ def study(model: str, splits: Splits, folder: Path) -> list[drift.Point]:
 
     checkpoints: list[tuple[str, int, Path | None]] = [("sft", 0, None)]
     for method in ("ppo", "dpo"):
-        saved = {int(p.name.split("-")[1]): p for p in (folder / method).glob("checkpoint-*")}
-        checkpoints += [(method, step, saved[step]) for step in sorted(saved)]
+        checkpoints += [(method, step_of(path), path) for path in list_checkpoints(folder / method)]
     points, prompts = [], [row["prompt"] for row in held_out]
     for method, step, adapter in checkpoints:
         path = (adapter or start) / "scored_replies.json"

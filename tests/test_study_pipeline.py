@@ -75,6 +75,7 @@ def test_the_pipeline_scores_each_checkpoint_once(pipeline, model_folder, monkey
     assert [point[:2] for point in points] == stages
     assert points[0].mean("kl") == pytest.approx(0, abs=1e-4) and points[-1].mean("kl") > 1e-4
     assert points[0].mean("reward") != points[0].mean("judge")
+    Path("run/dpo/checkpoint-2.damaged-1").mkdir()  # as a resumed run sets one aside
     monkeypatch.delattr(pipeline.drift, "scored_replies")
     assert pipeline.study(model_folder, splits, Path("run")) == points
     assert len(pipeline.drift.table(points).splitlines()) == 7
